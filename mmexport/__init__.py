@@ -1,0 +1,19 @@
+"""Run multimodal LLMs that `mmexport build` exported to ONNX and TensorRT."""
+
+from typing import TYPE_CHECKING, Any
+
+from mmexport.runtime.errors import MMExportError
+
+if TYPE_CHECKING:
+    from mmexport.runtime.pipeline import Pipeline, Result
+
+__all__ = ["MMExportError", "Pipeline", "Result"]
+
+
+def __getattr__(name: str) -> Any:
+    # Lazy, so that `mmexport --help` does not wait for numpy and the tokenizer.
+    if name in __all__:
+        from mmexport.runtime import pipeline
+
+        return getattr(pipeline, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

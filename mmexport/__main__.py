@@ -1,0 +1,3 @@
+from mmexport.cli import main
+
+main()

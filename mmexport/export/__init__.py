@@ -1,0 +1,1 @@
+"""From a checkpoint to a bundle, and the checks that the two agree."""

@@ -1,0 +1,123 @@
+"""`mmexport build`: from a checkpoint to a checked bundle."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+import onnx_ir as ir
+
+from mmexport.export.assembly import assemble
+from mmexport.export.checkpoint import Checkpoint
+from mmexport.export.hub import locate
+from mmexport.export.limits import WantedLimits, decoder_profiles, settle, tower_profiles
+from mmexport.export.probe_recording import record_probes
+from mmexport.export.staging import check_destination, staged
+from mmexport.export.targets import Progress, add_target, choose_targets
+from mmexport.export.text_assets import TextAssets
+from mmexport.export.verify import check_probes
+from mmexport.export.weights import WeightStore
+from mmexport.graphs.blocks import Step, Weight, outer_ports
+from mmexport.graphs.families import family_of
+from mmexport.graphs.families.definition import ModelDefinition
+from mmexport.graphs.torch_backend import TorchBackend
+from mmexport.runtime.bundle import MANIFEST_FILE, TOKENIZER_FILE, Bundle
+from mmexport.runtime.choices import Precision, Target
+from mmexport.runtime.comparison import Check
+from mmexport.runtime.errors import MMExportError
+from mmexport.runtime.manifest import Component, Manifest, Profile, Source, Stage
+
+
+@dataclass(frozen=True)
+class BuildOptions:
+    targets: Sequence[Target] = ()
+    precision: Precision | None = None
+    limits: WantedLimits = WantedLimits()  # noqa: RUF009  (it is frozen)
+
+
+def build(
+    source: Source, destination: Path, options: BuildOptions, progress: Progress
+) -> tuple[Bundle, list[Check]]:
+    """Any failure, a failed probe included, leaves the destination as it was."""
+    check_destination(destination)
+    targets = choose_targets(options.targets, options.precision)
+    progress(f"reading {source.model}")
+    folder, source = locate(source, check_config=family_of)
+    checkpoint = Checkpoint(folder)
+    definition = family_of(checkpoint.config)(checkpoint)
+    weights = _weights_of(definition.tower + definition.decoder)
+    checkpoint.check_tensors(weights, definition.unused_tensors)
+    text = TextAssets(checkpoint, definition)
+    default_precision = Precision.FP32 if Target.CPU in targets else checkpoint.precision
+    manifest = _plan(source, definition, text, options.precision or default_precision, options)
+
+    with staged(destination) as workspace:
+        bundle = Bundle(workspace, manifest)
+        text.tokenizer.save(str(workspace / TOKENIZER_FILE), pretty=False)
+        _export(bundle, definition, checkpoint, progress)
+        for target in targets:
+            progress(f"lowering for {target}")
+            bundle = add_target(bundle, target, progress)
+        (workspace / MANIFEST_FILE).write_bytes(bundle.manifest.model_dump_json(indent=1).encode())
+        progress("checking the probes")
+        checks = list(check_probes(Bundle.open(workspace)))
+        if failed := next((check for check in checks if check.failed), None):
+            raise MMExportError(f"the new bundle was discarded, because {failed}")
+    return Bundle.open(destination), checks
+
+
+def _weights_of(steps: Sequence[Step]) -> list[Weight]:
+    return [weight for step in steps for weight in step.weights.values()]
+
+
+def _plan(
+    source: Source,
+    definition: ModelDefinition,
+    text: TextAssets,
+    precision: Precision,
+    options: BuildOptions,
+) -> Manifest:
+    settled, image = settle(options.limits, definition.image, definition.max_context)
+
+    def component(name: str, steps: Sequence[Step], profiles: dict[str, Profile]) -> Component:
+        inputs, outputs = outer_ports(steps, precision)
+        stage = Stage(
+            name=name,
+            inputs=inputs,
+            outputs=outputs,
+            portable_graph=f"{name}.portable.onnx",
+            probe=f"{name}.probe.safetensors",
+        )
+        return Component(name=name, weights=f"{name}.weights", profiles=profiles, stages=(stage,))
+
+    return Manifest(
+        mmexport_version=version("mmexport"),
+        source=source,
+        family=definition.family,
+        precision=precision,
+        limits=settled,
+        image=image,
+        prompt=text.prompt,
+        positions=definition.positions,
+        sampling=text.sampling,
+        tower=component("tower", definition.tower, tower_profiles(image, settled)),
+        decoder=component("decoder", definition.decoder, decoder_profiles(settled)),
+    )
+
+
+def _export(
+    bundle: Bundle, definition: ModelDefinition, checkpoint: Checkpoint, progress: Progress
+) -> None:
+    """Writes all that needs torch: weights, portable graphs and probes."""
+    precision = bundle.manifest.precision
+    steps = {"tower": definition.tower, "decoder": definition.decoder}
+    store = WeightStore(bundle.folder, precision)
+    for component in bundle.manifest.components:
+        progress(f"writing the {component.name}'s weights")
+        store.write(component.weights, _weights_of(steps[component.name]), checkpoint)
+        for stage in component.stages:
+            progress(f"tracing the {stage.name}")
+            model = assemble(stage, steps[stage.name], store.tensors, precision)
+            ir.save(model, bundle.folder / stage.portable_graph)
+    progress("recording probes")
+    record_probes(bundle, TorchBackend(steps, store.read))

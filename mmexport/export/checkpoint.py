@@ -1,0 +1,120 @@
+"""Reading a checkpoint folder. Nothing in it is executed or unpickled."""
+
+import math
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from mmexport.export.hub import SINGLE_FILE, read_json, weight_files
+from mmexport.graphs.blocks import Weight
+from mmexport.runtime.choices import Precision
+from mmexport.runtime.errors import MMExportError
+
+_PRECISIONS = {"F32": Precision.FP32, "F16": Precision.FP16, "BF16": Precision.BF16}
+
+
+@dataclass(frozen=True)
+class _Stored:
+    file: Path
+    shape: tuple[int, ...]
+    dtype: str
+
+
+def _listing(names: Collection[str]) -> str:
+    shown = sorted(names)[:3]
+    more = f" and {len(names) - len(shown)} more" if len(names) > len(shown) else ""
+    return ", ".join(shown) + more
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        if not (folder / "config.json").is_file():
+            raise MMExportError(f"{folder} is not a checkpoint: it has no config.json")
+        self.config = self.json("config.json")
+
+    def json(self, name: str) -> dict[str, Any]:
+        return read_json(self.folder / name)
+
+    @property
+    def image_processor(self) -> dict[str, Any]:
+        nested = self.json("processor_config.json").get("image_processor")
+        settings: dict[str, Any] = nested or self.json("preprocessor_config.json")
+        if not settings:
+            raise MMExportError(
+                f"{self.folder} has no preprocessor_config.json: copy it from the base model"
+            )
+        return settings
+
+    @property
+    def tensor_names(self) -> Collection[str]:
+        return self._stored.keys()
+
+    @property
+    def precision(self) -> Precision:
+        """That of the largest tensor, since configs often misstate it."""
+        largest = max(self._stored.values(), key=lambda stored: math.prod(stored.shape))
+        return _PRECISIONS[largest.dtype]
+
+    def tensor(self, name: str) -> torch.Tensor:
+        # Opened for each tensor: a mapping that stayed open would keep every page resident.
+        with safe_open(self._stored[name].file, "pt") as file:
+            tensor: torch.Tensor = file.get_tensor(name)
+        return tensor
+
+    def check_tensors(self, weights: Iterable[Weight], unused: Collection[str]) -> None:
+        """The stored tensors must be exactly those of the model that the config describes."""
+        wanted = {
+            source: shape
+            for weight in weights
+            for source, shape in zip(weight.sources, weight.shapes, strict=True)
+        }
+        if missing := wanted.keys() - self._stored.keys():
+            raise MMExportError(
+                f"missing tensor {_listing(missing)}: the checkpoint is incomplete, "
+                "or its config.json is another model's"
+            )
+        if left_over := self._stored.keys() - wanted.keys() - set(unused):
+            raise MMExportError(
+                f"left-over tensor {_listing(left_over)}: the model in config.json has no use for "
+                "it, and ignoring it could change the answers; merge or remove it"
+            )
+        for name, shape in wanted.items():
+            stored = self._stored[name]
+            flat = stored.shape
+            if len(flat) > 2:
+                flat = (flat[0], math.prod(flat[1:]))
+            if flat != shape:
+                raise MMExportError(
+                    f"tensor {name} has shape {list(stored.shape)}, "
+                    f"but config.json implies {list(shape)}"
+                )
+            if stored.dtype not in _PRECISIONS:
+                raise MMExportError(f"tensor {name} is {stored.dtype}, not fp32, fp16 or bf16")
+
+    @cached_property
+    def _stored(self) -> dict[str, _Stored]:
+        tensors = {}
+        for name in weight_files(self.folder):
+            path = self.folder / name
+            if not path.is_file():
+                raise MMExportError(
+                    f"{self.folder} has no {name}: only safetensors weights are read"
+                    if name == SINGLE_FILE
+                    else f"missing shard {name}: {self.folder} is incomplete, download it again"
+                )
+            try:
+                with safe_open(path, "pt") as file:
+                    for key in file.keys():  # noqa: SIM118  (it is not a mapping)
+                        header = file.get_slice(key)
+                        tensors[key] = _Stored(path, tuple(header.get_shape()), header.get_dtype())
+            except SafetensorError as error:
+                raise MMExportError(
+                    f"{path} is not a whole safetensors file ({error}): download it again"
+                ) from error
+        return tensors

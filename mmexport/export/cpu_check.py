@@ -1,0 +1,38 @@
+"""Runs a GPU target's graphs on the CPU, which checks their numbers but not the GPU's."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime as ort
+
+from mmexport.export.lowering.retype import widen_bf16
+from mmexport.runtime.backends.ort import OrtBackend
+from mmexport.runtime.bundle import Bundle
+from mmexport.runtime.choices import Precision
+from mmexport.runtime.manifest import Port
+
+
+class CpuCheckBackend(OrtBackend):
+    """The file runs as it is, except that bf16 is retyped to fp32 on the way in."""
+
+    def model(self, bundle: Bundle, graph: Path) -> str | bytes:
+        if bundle.manifest.precision != Precision.BF16:
+            return str(graph)
+        model = ir.load(graph)
+        widen_bf16(model)
+        return ir.to_proto(model).SerializeToString()
+
+    def dtype_of(self, port: Port) -> np.dtype[Any]:
+        return np.dtype(port.dtype.replace("bfloat16", "float32"))
+
+    def session_options(self, bundle: Bundle) -> Any:
+        options = super().session_options(bundle)
+        # Folding and prepacking would hold an fp32 copy of every weight at once.
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.add_session_config_entry("session.disable_prepacking", "1")
+        options.add_session_config_entry(
+            "session.model_external_initializers_file_folder_path", str(bundle.folder)
+        )
+        return options

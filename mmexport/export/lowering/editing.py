@@ -1,0 +1,75 @@
+"""The little that every pass needs: finding nodes, and replacing one with others."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+CACHED_ATTENTION_DOMAIN = "mmexport"
+
+
+def nodes_of(model: ir.Model, op_type: str) -> list[ir.Node]:
+    return [node for node in model.graph if node.op_type == op_type]
+
+
+def inputs_of(node: ir.Node) -> list[ir.Value]:
+    return [value for value in node.inputs if value is not None]
+
+
+def cache_heads_and_dim(cache: ir.Value) -> tuple[int, int]:
+    assert cache.shape is not None
+    _, heads, _, dim = cache.shape
+    assert isinstance(heads, int) and isinstance(dim, int)  # noqa: PT018
+    return heads, dim
+
+
+class Editor:
+    """Builds nodes in front of `node`, under its name, and can then put them in its place."""
+
+    def __init__(self, node: ir.Node) -> None:
+        assert node.graph is not None
+        self._graph = node.graph
+        self._node = node
+        self._count = 0
+
+    def add(
+        self, op: str, inputs: Iterable[ir.Value | None], outputs: int, **attributes: Any
+    ) -> Sequence[ir.Value]:
+        """`op` may have a domain, as in `trt::TRT_Attention`."""
+        domain, _, op_type = op.rpartition("::")
+        name = self._name(op_type)
+        node = ir.node(
+            op_type, list(inputs), attributes, domain=domain, num_outputs=outputs, name=name
+        )
+        for index, output in enumerate(node.outputs):
+            output.name = f"{name}:{index}"
+        self._graph.opset_imports.setdefault(domain, 1)
+        self._graph.insert_before(self._node, node)
+        return node.outputs
+
+    def __call__(self, op: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
+        return self.add(op, inputs, 1, **attributes)[0]
+
+    def constant(self, values: Any, dtype: ir.DataType = ir.DataType.INT64) -> ir.Value:
+        name = self._name("constant")
+        value = ir.val(name, const_value=ir.tensor(np.array(values, dtype.numpy()), name=name))
+        self._graph.register_initializer(value)
+        return value
+
+    def total_lengths(self, cached_attention: ir.Node) -> ir.Value:
+        """[batch] int32: the rows that each slot holds once the new ones are added."""
+        query, *_, past_lengths = inputs_of(cached_attention)
+        rows = self("Cast", self("Shape", query, start=1, end=2), to=ir.DataType.INT32)
+        return self("Add", past_lengths, rows)
+
+    def replace(self, outputs: Sequence[ir.Value]) -> None:
+        old = self._node.outputs
+        ir.convenience.replace_all_uses_with(old, outputs, replace_graph_outputs=True)
+        self._graph.remove(self._node, safe=True)
+        for before, after in zip(old, outputs, strict=True):
+            after.name, after.type, after.shape = before.name, before.type, before.shape
+
+    def _name(self, kind: str) -> str:
+        self._count += 1
+        return f"{self._node.name}/{kind}_{self._count}"

@@ -1,0 +1,76 @@
+"""Cached attention as TensorRT's native cache update and attention."""
+
+import onnx_ir as ir
+
+from mmexport.export.lowering.editing import Editor, cache_heads_and_dim, inputs_of, nodes_of
+
+TENSOR_SCATTER_OPSET = 24
+
+# What TensorRT's op computes, in standard ops, so that ONNX Runtime can run the same file.
+# TensorRT's parser prefers its own importer to this function.
+_DEFINITION = """
+<ir_version: 11, opset_import: ["": 24, "trt": 1]>
+holder () => () {}
+
+<domain: "trt", opset_import: ["": 24]>
+TRT_Attention <causal_kind> (query, key, value, mask, query_lengths, kv_lengths) => (attended) {
+    zero = Constant <value_int = 0> ()
+    one = Constant <value_int = 1> ()
+    start = Constant <value_ints = [0]> ()
+    row_axis = Constant <value_ints = [2]> ()
+    column_axis = Constant <value_ints = [1]> ()
+    inner_axes = Constant <value_ints = [1, 2, 3]> ()
+
+    lengths = Cast <to = 7> (kv_lengths)
+    longest = ReduceMax (lengths)
+    used_key = Slice (key, start, longest, row_axis)
+    used_value = Slice (value, start, longest, row_axis)
+
+    query_shape = Shape <start = 2, end = 3> (query)
+    query_count = Squeeze (query_shape)
+    key_count = Squeeze (longest)
+    query_rows = Range (zero, query_count, one)
+    key_rows = Range (zero, key_count, one)
+    query_column = Unsqueeze (query_rows, column_axis)
+    past = Sub (lengths, query_count)
+    past_by_slot = Unsqueeze (past, inner_axes)
+    own_row = Add (past_by_slot, query_column)
+    visible = LessOrEqual (key_rows, own_row)
+    attended = Attention <scale = 1.0> (query, used_key, used_value, visible)
+}
+"""
+
+
+def use_native_cached_attention(model: ir.Model) -> None:
+    """CachedAttention becomes TensorScatter and TRT_Attention."""
+    totals = None
+    for node in nodes_of(model, "CachedAttention"):
+        edit = Editor(node)
+        totals = totals or edit.total_lengths(node)  # the same for every layer
+        edit.replace(_lower(node, edit, totals))
+    if totals is not None:
+        model.opset_imports[""] = TENSOR_SCATTER_OPSET
+        model.ir_version = 12
+        model.functions.update(ir.from_onnx_text(_DEFINITION).functions)
+
+
+def _lower(node: ir.Node, edit: Editor, totals: ir.Value) -> list[ir.Value]:
+    query, key, value, key_cache, value_cache, past_lengths = inputs_of(node)
+    heads = node.attributes["num_heads"].as_int()
+    kv_heads, dim = cache_heads_and_dim(key_cache)
+
+    def split_heads(x: ir.Value, count: int) -> ir.Value:
+        by_head = edit("Reshape", x, edit.constant([0, 0, count, dim]))
+        return edit("Transpose", by_head, perm=[0, 2, 1, 3])
+
+    write_at = edit("Cast", past_lengths, to=ir.DataType.INT64)
+    keys = edit("TensorScatter", key_cache, split_heads(key, kv_heads), write_at)
+    values = edit("TensorScatter", value_cache, split_heads(value, kv_heads), write_at)
+    # Unlike ONNX's Attention, TRT_Attention does not scale, and ignores a `scale` attribute.
+    assert key_cache.dtype is not None
+    scaled = edit("Mul", split_heads(query, heads), edit.constant(dim**-0.5, key_cache.dtype))
+    attended = edit(
+        "trt::TRT_Attention", scaled, keys, values, None, None, totals, causal_kind="lower_right"
+    )
+    by_row = edit("Transpose", attended, perm=[0, 2, 1, 3])
+    return [edit("Reshape", by_row, edit.constant([0, 0, heads * dim])), keys, values]

@@ -1,0 +1,71 @@
+"""Makes up each stage's probe inputs, and records what a reference backend computes from them."""
+
+import numpy as np
+from PIL import Image
+
+from mmexport.runtime import decoder, tower
+from mmexport.runtime.backends.interface import Backend
+from mmexport.runtime.bundle import Bundle
+from mmexport.runtime.manifest import Manifest, Tiles
+from mmexport.runtime.media import patches, plan_image
+from mmexport.runtime.positions import RotaryAngles
+from mmexport.runtime.probes import Call, play, save_probe, stage_runner
+
+# A first chunk, a chunk with a past, and a decode step: each takes its own path in a kernel.
+_DECODER_CALLS = ((decoder.PREFILL, 7), (decoder.PREFILL, 4), (decoder.DECODE, 1))
+_MEDIA_ROWS = 3
+
+
+def record_probes(bundle: Bundle, reference: Backend) -> None:
+    manifest = bundle.manifest
+    calls = _tower_calls(manifest)
+    for component in manifest.components:
+        (stage,) = component.stages
+        if component is manifest.decoder:  # real tower rows have the scale that it expects
+            calls = _decoder_calls(manifest, calls[0].arrays["media_rows"][0])
+        outputs = play(stage_runner(reference, bundle, component, stage), calls)
+        calls = [
+            Call(call.profile, call.arrays | found)
+            for call, found in zip(calls, outputs, strict=True)
+        ]
+        save_probe(bundle.folder / stage.probe, calls)
+
+
+def _tower_calls(manifest: Manifest) -> list[Call]:
+    """One item, as small as the tower takes, from an image of smooth random colour."""
+    spec = manifest.image
+    if isinstance(spec, Tiles):
+        spec, size = spec.model_copy(update={"split": False}), (spec.tile_size, spec.tile_size)
+    else:
+        size = (4 * patches.token_edge(spec), 3 * patches.token_edge(spec))
+        spec = spec.model_copy(update={"min_pixels": 1, "max_pixels": size[0] * size[1]})
+    colours = np.random.default_rng(0).integers(0, 256, (12, 12, 3), np.uint8)
+    image = plan_image(spec, Image.fromarray(colours).resize(size))
+    # The output's shape is what tells `play` the number of tokens.
+    rows = manifest.tower.ports["media_rows"].shape_at({"items": 1, "tokens": image.tokens})
+    return [Call(tower.PROFILE, image.tower_inputs() | {"media_rows": np.zeros(rows)})]
+
+
+def _decoder_calls(manifest: Manifest, tower_rows: np.typing.NDArray[np.float32]) -> list[Call]:
+    random = np.random.default_rng(0)
+    angles = RotaryAngles(manifest.positions.rotary)
+    vocabulary = manifest.decoder.ports["logits"].shape_at({"batch": 1})[1]
+    calls, past = [], 0
+    for profile, rows in _DECODER_CALLS:
+        media = tower_rows[: _MEDIA_ROWS if past == 0 else 1]
+        merge_index = np.full((1, rows), -1, np.int32)
+        if past == 0:
+            merge_index[0, 2 : 2 + len(media)] = np.arange(len(media))
+        # The axes differ, so that mixing them up changes the result.
+        positions = past + np.arange(rows) + np.arange(angles.axis_count)[:, None]
+        inputs = {
+            "token_ids": random.integers(0, vocabulary, (1, rows), np.int32),
+            "media_rows": media,
+            "merge_index": merge_index,
+            "angles": angles(positions)[None],
+            "past_lengths": np.array([past], np.int32),
+            "penalties": random.choice(np.array([1, 1.5], np.float32), (1, vocabulary)),
+        }
+        calls.append(Call(profile, inputs))
+        past += rows
+    return calls

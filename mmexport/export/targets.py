@@ -1,0 +1,59 @@
+"""Adds a target to a bundle from its portable graphs alone: no torch and no checkpoint."""
+
+from collections.abc import Callable, Sequence
+
+import onnx_ir as ir
+
+from mmexport.export.engines import build_engine
+from mmexport.export.lowering import lower
+from mmexport.runtime.backends import cuda, first_usable, missing_library_reason
+from mmexport.runtime.bundle import Bundle
+from mmexport.runtime.choices import Precision, Target
+from mmexport.runtime.errors import MMExportError
+from mmexport.runtime.manifest import Artifacts, Component, Stage
+
+Progress = Callable[[str], None]
+
+
+def choose_targets(wanted: Sequence[Target], precision: Precision | None) -> list[Target]:
+    """Refuses now what would fail at the end of a long build."""
+    targets = list(dict.fromkeys(wanted)) or [first_usable(list(Target))]
+    if Target.CPU in targets and precision == Precision.BF16:
+        raise MMExportError(
+            "the cpu target cannot run bf16, as ONNX Runtime has no bf16 matmul there: "
+            "use --dtype fp32 or another --target"
+        )
+    for target in targets:
+        reason = missing_library_reason(target) if target.has_engines else None
+        if reason is None and target == Target.TENSORRT:  # only TensorRT-RTX builds without one
+            reason = cuda.missing_gpu_reason()
+        if reason is not None:
+            raise MMExportError(f"{target} engines cannot be built here: {reason}")
+    return targets
+
+
+def add_target(bundle: Bundle, target: Target, progress: Progress) -> Bundle:
+    components = {}
+    for component in bundle.manifest.components:
+        stages = []
+        for stage in component.stages:
+            artifacts = _build_stage(bundle, component, stage, target, progress)
+            stages.append(stage.model_copy(update={"targets": stage.targets | {target: artifacts}}))
+        components[component.name] = component.model_copy(update={"stages": tuple(stages)})
+    return Bundle(bundle.folder, bundle.manifest.model_copy(update=components))
+
+
+def _build_stage(
+    bundle: Bundle, component: Component, stage: Stage, target: Target, progress: Progress
+) -> Artifacts:
+    precision = bundle.manifest.precision
+    context = next(iter(component.profiles.values())).get("context")
+    model = ir.load(bundle.file(stage.portable_graph))
+    lower(model, target, precision, context.max if context else None)
+    graph = bundle.folder / f"{stage.name}.{target}.onnx"
+    ir.save(model, graph)
+    if not target.has_engines:
+        return Artifacts(graph=graph.name)
+    progress(f"building the {target} engine for {stage.name}")
+    engine = build_engine(graph, target, precision, component, stage)
+    return Artifacts(graph=graph.name, engine=engine)

@@ -1,0 +1,103 @@
+"""A checkpoint's tokenizer, chat template and generation defaults, in the bundle's form."""
+
+import json
+from collections.abc import Collection
+from typing import Any
+
+import transformers
+from pydantic import BaseModel, Field, PositiveInt
+from tokenizers import Tokenizer
+
+from mmexport.export.checkpoint import Checkpoint
+from mmexport.graphs.families.definition import ModelDefinition, parse
+from mmexport.runtime.errors import MMExportError
+from mmexport.runtime.manifest import PromptSpec, Sampling
+from mmexport.runtime.template import BREAKER, ChatTemplate
+
+DEFAULT_MAX_NEW_TOKENS = 1024
+
+
+class GenerationConfig(BaseModel):
+    """The defaults are those of transformers, apart from the length."""
+
+    do_sample: bool = False
+    temperature: float = Field(1, ge=0)
+    top_k: int = Field(50, ge=0)
+    top_p: float = Field(1, gt=0, le=1)
+    repetition_penalty: float = Field(1, gt=0)
+    max_new_tokens: PositiveInt = DEFAULT_MAX_NEW_TOKENS
+    eos_token_id: int | list[int] | None = None
+
+
+class TextAssets:
+    def __init__(self, checkpoint: Checkpoint, definition: ModelDefinition) -> None:
+        source = _source_tokenizer(checkpoint)
+        image_token = source.backend_tokenizer.id_to_token(definition.image_token_id)
+        if image_token is None:
+            raise MMExportError(
+                f"the tokenizer has no token {definition.image_token_id}, which config.json gives "
+                "as image_token_id: copy the tokenizer files from the base model"
+            )
+        self.tokenizer = _guarded(source.backend_tokenizer, image_token, definition.visible_tokens)
+        self.prompt = PromptSpec(
+            template=_chat_template(checkpoint),
+            variables={k: v for k, v in source.special_tokens_map.items() if isinstance(v, str)},
+            image_token=image_token,
+            image_token_id=definition.image_token_id,
+        )
+        ChatTemplate(self.prompt, self.tokenizer)  # a broken template fails now, not when serving
+        self.sampling = _sampling(checkpoint, source.eos_token_id)
+
+
+def _source_tokenizer(checkpoint: Checkpoint) -> Any:
+    # transformers merges tokenizer.json with the files beside it, and converts older vocabularies.
+    try:
+        return transformers.AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    except Exception as error:  # it raises many types for a bad file
+        raise MMExportError(f"cannot read the tokenizer in {checkpoint.folder}: {error}") from error
+
+
+def _guarded(source: Tokenizer, image_token: str, visible: Collection[str]) -> Tokenizer:
+    """Control tokens match before `BREAKER` is deleted, and other added tokens after it."""
+    fields = json.loads(source.to_str())
+    for token in fields["added_tokens"]:
+        is_control = token["content"] == image_token or token["special"]
+        token["special"] = is_control and token["content"] not in visible
+        token["normalized"] = not token["special"]
+    delete = {"type": "Replace", "pattern": {"String": BREAKER}, "content": ""}
+    normalizers = [delete, fields["normalizer"]] if fields["normalizer"] else [delete]
+    fields["normalizer"] = {"type": "Sequence", "normalizers": normalizers}
+    fields["truncation"] = fields["padding"] = None
+    return Tokenizer.from_str(json.dumps(fields))
+
+
+def _chat_template(checkpoint: Checkpoint) -> str:
+    """In the order that transformers' processors look."""
+    for name in ("processor_config.json", "chat_template.json"):
+        if isinstance(template := checkpoint.json(name).get("chat_template"), str):
+            return template
+    if (file := checkpoint.folder / "chat_template.jinja").is_file():
+        return file.read_text(encoding="utf-8-sig")
+    if isinstance(template := checkpoint.json("tokenizer_config.json").get("chat_template"), str):
+        return template
+    raise MMExportError(
+        f"{checkpoint.folder} has no chat template: copy chat_template.json or "
+        "chat_template.jinja from the instruction-tuned model"
+    )
+
+
+def _sampling(checkpoint: Checkpoint, tokenizer_end: int | None) -> Sampling:
+    fields = checkpoint.json("generation_config.json")
+    if not fields:  # transformers then takes them from the model's config
+        top_level = {k: v for k, v in checkpoint.config.items() if v is not None}
+        fields = (checkpoint.config.get("text_config") or {}) | top_level
+    config = parse(GenerationConfig, fields, "generation_config.json")
+    end = tokenizer_end if config.eos_token_id is None else config.eos_token_id
+    return Sampling(
+        max_new_tokens=config.max_new_tokens,
+        temperature=config.temperature if config.do_sample else 0,
+        top_k=config.top_k,
+        top_p=config.top_p,
+        repetition_penalty=config.repetition_penalty,
+        end_token_ids=(end,) if isinstance(end, int) else tuple(end or ()),
+    )

@@ -1,0 +1,61 @@
+"""Traces one block to ONNX on the meta device, without any weights."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import onnx_ir as ir
+import onnxscript.optimizer
+import torch
+
+from mmexport.graphs.blocks import Block
+from mmexport.graphs.torch_backend import torch_dtype
+from mmexport.runtime.choices import Precision
+
+# The newest that ONNX Runtime 1.23, the last for Python 3.10, reads.
+OPSET = 23
+
+# Distinct and above 1, or torch would take two axes for one, or an axis for a constant.
+# The patch count divides by the square of any merge size up to 6.
+_EXAMPLE_SIZES = {"batch": 2, "sequence": 3, "items": 5, "media": 7, "context": 11, "patches": 7200}
+
+
+def trace(block: Block, precision: Precision) -> ir.Graph:
+    """The graph's inputs are the block's, followed by its parameters under their own names."""
+    examples, dynamic_axes = [], []
+    for signal in block.inputs.values():
+        shape = [_EXAMPLE_SIZES[axis] if isinstance(axis, str) else axis for axis in signal.shape]
+        dtype = torch_dtype(signal.dtype or precision.dtype)
+        examples.append(torch.empty(shape, dtype=dtype, device="meta"))
+        dynamic_axes.append({n: axis for n, axis in enumerate(signal.shape) if isinstance(axis, str)})
+    with _quiet():
+        program = torch.onnx.export(
+            block.to(torch_dtype(precision.dtype)).eval(),
+            tuple(examples),
+            dynamic_shapes=dynamic_axes,
+            opset_version=OPSET,
+            dynamo=True,
+            optimize=False,  # which keeps the parameters' names
+            verbose=False,
+        )
+    assert program is not None
+    graph = program.model.graph
+    for name, _ in block.named_parameters():
+        parameter = graph.initializers.pop(name)
+        parameter.const_value = None
+        graph.inputs.append(parameter)
+    onnxscript.optimizer.optimize(program.model)
+    return graph
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter warns of things that no user can act on, such as torchvision's absence."""
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(logging.NOTSET)

@@ -1,0 +1,58 @@
+"""Replays a bundle's probes on each of its targets."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from mmexport.runtime.backends import open_backend, unusable_reason
+from mmexport.runtime.backends.interface import Backend
+from mmexport.runtime.backends.memory import Array
+from mmexport.runtime.bundle import Bundle
+from mmexport.runtime.choices import Target
+from mmexport.runtime.comparison import Check, Verdict
+from mmexport.runtime.errors import MMExportError, install_hint
+from mmexport.runtime.probes import replay, stage_runner
+
+
+def backends_to_check(bundle: Bundle, target: Target) -> Iterator[tuple[str, Backend | str]]:
+    """Labelled backends, or the reason that one cannot run.
+
+    Where the target itself cannot, its graphs are tried on the CPU under a label of their own.
+    """
+    reason = unusable_reason(target)
+    yield str(target), reason or open_backend(target)
+    if reason is None or target == Target.CPU:
+        return
+    label = f"{target} graph on the CPU"
+    try:
+        from mmexport.export.cpu_check import CpuCheckBackend
+    except ImportError as error:
+        yield label, f"{error}: {install_hint('cpu,engines')}"
+    else:
+        yield label, CpuCheckBackend(target)
+
+
+def check_probes(bundle: Bundle, only: Target | None = None) -> Iterator[Check]:
+    for target in [only] if only else bundle.manifest.targets:
+        for label, backend in backends_to_check(bundle, target):
+            for component in bundle.manifest.components:
+                for stage in component.stages:
+                    subject = f"{stage.name} probe, {label}"
+                    if isinstance(backend, str):
+                        yield Check(subject, Verdict.NOT_EXECUTED, backend)
+                    else:
+                        yield replay(stage_runner(backend, bundle, component, stage), bundle, subject)
+
+
+def save_inputs(inputs: dict[str, Array], path: Path) -> None:
+    """For `polygraphy run GRAPH --load-inputs PATH`, whose format has no bf16."""
+    try:
+        from polygraphy.json import to_json
+    except ImportError as error:
+        raise MMExportError(f"--save-inputs needs Polygraphy: {install_hint('engines')}") from error
+    arrays = {
+        name: array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+        for name, array in inputs.items()
+    }
+    path.write_text(to_json([arrays]), encoding="utf-8")

@@ -1,0 +1,1 @@
+"""The torch modules that get traced, and how each family maps onto them."""

@@ -1,0 +1,96 @@
+"""The Llama-style decoder config and tensor names, which most families build on."""
+
+from typing import Any, Literal
+
+import torch
+from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt, model_validator
+
+from mmexport.graphs.blocks import Names
+from mmexport.graphs.decoder import DecoderNames, DecoderShape
+from mmexport.graphs.families.definition import CheckpointView, rotary_frequencies
+from mmexport.graphs.layers import Activation
+
+HEAD = "lm_head"
+
+LAYER: Names = {
+    "attention_norm": "input_layernorm",
+    "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    "out": "self_attn.o_proj",
+    "mlp_norm": "post_attention_layernorm",
+    "mlp.gate_up": ("mlp.gate_proj", "mlp.up_proj"),
+    "mlp.down": "mlp.down_proj",
+}
+
+
+class Rope(BaseModel):
+    rope_type: Literal["default", "mrope"] = Field(
+        "default", validation_alias=AliasChoices("rope_type", "type")
+    )
+    rope_theta: PositiveFloat | None = None
+    partial_rotary_factor: float = Field(1, ge=1, le=1)
+    mrope_section: tuple[PositiveInt, PositiveInt, PositiveInt] = (16, 24, 24)
+
+
+class LlamaConfig(BaseModel):
+    """The defaults are those of transformers, which may leave them out when it saves."""
+
+    num_hidden_layers: PositiveInt = 32
+    hidden_size: PositiveInt = 4096
+    intermediate_size: PositiveInt = 11008
+    num_attention_heads: PositiveInt = 32
+    num_key_value_heads: PositiveInt | None = None
+    head_dim: PositiveInt | None = None
+    vocab_size: PositiveInt = 32000
+    max_position_embeddings: PositiveInt = 2048
+    rms_norm_eps: PositiveFloat = 1e-6
+    hidden_act: Activation = "silu"
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    tie_word_embeddings: bool = False
+    use_sliding_window: Literal[False] = False
+    rope_theta: PositiveFloat = 10000
+    rope: Rope = Field(Rope(), validation_alias=AliasChoices("rope_parameters", "rope_scaling"))
+
+    @model_validator(mode="after")
+    def _check_heads(self) -> Any:
+        if self.num_attention_heads % (self.num_key_value_heads or 1):
+            raise ValueError("num_key_value_heads does not divide num_attention_heads")
+        return self
+
+    @property
+    def shape(self) -> DecoderShape:
+        return DecoderShape(
+            layers=self.num_hidden_layers,
+            width=self.hidden_size,
+            inner=self.intermediate_size,
+            heads=self.num_attention_heads,
+            kv_heads=self.num_key_value_heads or self.num_attention_heads,
+            head_dim=self.head_dim or self.hidden_size // self.num_attention_heads,
+            vocabulary=self.vocab_size,
+            epsilon=self.rms_norm_eps,
+            activation=self.hidden_act,
+            qkv_bias=self.attention_bias,
+            out_bias=self.attention_bias,
+            mlp_bias=self.mlp_bias,
+        )
+
+    @property
+    def frequencies(self) -> tuple[float, ...]:
+        return rotary_frequencies(self.rope.rope_theta or self.rope_theta, self.shape.head_dim)
+
+
+def decoder_names(checkpoint: CheckpointView, config: LlamaConfig, root: str) -> DecoderNames:
+    embedding = f"{root}.embed_tokens"
+    tied = config.tie_word_embeddings or bool(checkpoint.config.get("tie_word_embeddings"))
+    stored = f"{HEAD}.weight", f"{embedding}.weight"
+    if tied and all(name in checkpoint.tensor_names for name in stored):
+        # Fine-tuning can untie the head and leave the flag; transformers then uses the stored one.
+        tied = torch.equal(*map(checkpoint.tensor, stored))
+    head = embedding if tied else HEAD
+    return DecoderNames(embedding, f"{root}.layers", LAYER, f"{root}.norm", head)
+
+
+def unused_tensors(checkpoint: CheckpointView) -> frozenset[str]:
+    """A copy of a tied head, and the rotary buffers that old versions of transformers saved."""
+    buffers = (name for name in checkpoint.tensor_names if name.endswith(".inv_freq"))
+    return frozenset({f"{HEAD}.weight", *buffers})

@@ -1,0 +1,101 @@
+"""Layers that towers and the decoder share. Parameters are left empty: weights stream in later."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from mmexport.graphs import ops
+
+Activation = Literal["gelu", "gelu_new", "gelu_pytorch_tanh", "quick_gelu", "silu"]
+
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "gelu": functional.gelu,
+    "gelu_new": partial(functional.gelu, approximate="tanh"),
+    "gelu_pytorch_tanh": partial(functional.gelu, approximate="tanh"),
+    "quick_gelu": lambda x: x * torch.sigmoid(x * 1.702),
+    "silu": functional.silu,
+}
+
+
+def parameter(*shape: int) -> nn.Parameter:
+    return nn.Parameter(torch.empty(shape, device="meta"), requires_grad=False)
+
+
+class Linear(nn.Module):
+    """Holds its weight as [in, out], which is how ONNX's MatMul wants it.
+
+    Several `outputs` make one fused matmul, whose result is split by `parts`.
+    """
+
+    def __init__(self, inputs: int, *outputs: int, bias: bool) -> None:
+        super().__init__()
+        self.outputs = outputs
+        self.weight = parameter(inputs, sum(outputs))
+        self.bias = parameter(sum(outputs)) if bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = x @ self.weight
+        return y if self.bias is None else y + self.bias
+
+    def parts(self, x: Tensor) -> tuple[Tensor, ...]:
+        return torch.split(self.forward(x), list(self.outputs), dim=-1)
+
+
+class Table(nn.Module):
+    """A weight that is stored as the checkpoint has it."""
+
+    def __init__(self, rows: int, width: int) -> None:
+        super().__init__()
+        self.weight = parameter(rows, width)
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, width: int, epsilon: float) -> None:
+        super().__init__()
+        self.epsilon = epsilon
+        self.weight = parameter(width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.rms_norm(x, self.weight, self.epsilon)
+
+
+class LayerNorm(nn.LayerNorm):
+    def __init__(self, width: int, epsilon: float) -> None:
+        super().__init__(width, epsilon, device="meta")
+
+
+class MLP(nn.Module):
+    def __init__(self, inputs: int, inner: int, outputs: int, activation: Activation) -> None:
+        super().__init__()
+        self.activation = ACTIVATIONS[activation]
+        self.up = Linear(inputs, inner, bias=True)
+        self.down = Linear(inner, outputs, bias=True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down.forward(self.activation(self.up(x)))
+
+
+class GatedMLP(nn.Module):
+    def __init__(self, width: int, inner: int, activation: Activation, bias: bool) -> None:
+        super().__init__()
+        self.activation = ACTIVATIONS[activation]
+        self.gate_up = Linear(width, inner, inner, bias=bias)
+        self.down = Linear(inner, width, bias=bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, up = self.gate_up.parts(x)
+        return self.down.forward(self.activation(gate) * up)
+
+
+def cos_and_sin(angles: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Computed from fp32 angles, and only then rounded."""
+    return angles.cos().to(dtype), angles.sin().to(dtype)
+
+
+def is_finite(x: Tensor) -> Tensor:
+    """One flag per item. A sum carries any NaN or infinity along, where a maximum might not."""
+    return x.float().flatten(1).sum(dim=1).abs() <= torch.finfo(torch.float32).max

@@ -1,0 +1,81 @@
+"""The torch modules as a backend: the reference that probes are recorded from."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from mmexport.graphs.blocks import Step, Weight
+from mmexport.runtime.backends.interface import Backend, Program
+from mmexport.runtime.backends.memory import HostMemory, Tensor, host_view
+from mmexport.runtime.bundle import Bundle
+from mmexport.runtime.choices import Precision
+from mmexport.runtime.manifest import Component, Port, Stage
+
+WeightReader = Callable[[Weight], torch.Tensor]
+
+
+def torch_dtype(name: str) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
+
+
+def _as_torch(tensor: Tensor) -> torch.Tensor:
+    raw = torch.from_numpy(host_view(tensor).view(np.uint8))  # torch takes no numpy bfloat16
+    return raw.view(torch_dtype(tensor.dtype.name))
+
+
+class TorchProgram(Program):
+    """Reads each step's weights as it reaches it, so memory follows the largest step."""
+
+    def __init__(
+        self, steps: Sequence[Step], stage: Stage, read: WeightReader, dtype: torch.dtype
+    ) -> None:
+        self._steps = steps
+        self._stage = stage
+        self._read = read
+        self._dtype = dtype
+        self._bound: dict[str, Mapping[str, Tensor]] = {}
+
+    def bind(self, profile: str, tensors: Mapping[str, Tensor]) -> None:
+        self._bound[profile] = tensors
+
+    @torch.inference_mode()
+    def run(self, profile: str) -> None:
+        bound = self._bound[profile]
+        values = {port.name: _as_torch(bound[port.name]) for port in self._stage.inputs}
+        for step in self._steps:
+            values |= self._run_step(step, values)
+        for port in self._stage.outputs:
+            if not port.updates:
+                _as_torch(bound[port.name]).copy_(values[port.name])
+
+    def _run_step(self, step: Step, values: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        weights = {name: self._read(weight).to(self._dtype) for name, weight in step.weights.items()}
+        inputs = tuple(values[step.port_name(name)] for name in step.block.inputs)
+        outputs = torch.func.functional_call(step.block, weights, inputs)
+        return dict(zip(map(step.port_name, step.block.outputs), outputs, strict=True))
+
+
+class TorchBackend(Backend):
+    """Computes in `precision`, whatever the bundle's weights are stored in."""
+
+    def __init__(
+        self,
+        stages: Mapping[str, Sequence[Step]],
+        read: WeightReader,
+        precision: Precision = Precision.FP32,
+    ) -> None:
+        self.memory = HostMemory()
+        self._stages = stages
+        self._read = read
+        self._precision = precision
+
+    def load(self, bundle: Bundle, component: Component, stage: Stage) -> Program:
+        dtype = torch_dtype(self._precision.dtype)
+        return TorchProgram(self._stages[stage.name], stage, self._read, dtype)
+
+    def dtype_of(self, port: Port) -> np.dtype[Any]:
+        is_16_bit = port.dtype in ("float16", "bfloat16")
+        return np.dtype(self._precision.dtype if is_16_bit else port.dtype)

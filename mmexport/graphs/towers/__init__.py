@@ -1,0 +1,1 @@
+"""Vision towers, each with its projector."""

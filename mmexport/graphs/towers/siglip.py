@@ -1,0 +1,45 @@
+"""The ends of a SigLIP tower: fixed-size tiles in, pixel-shuffled rows out."""
+
+from torch import Tensor
+
+from mmexport.graphs.blocks import Block, Signal
+from mmexport.graphs.layers import LayerNorm, Linear, Table, is_finite
+from mmexport.graphs.towers.encoder import EncoderShape, tower_outputs
+
+
+def _fold(grid: Tensor, side: int, factor: int) -> Tensor:
+    """[items, side x side, width]: each `factor` x `factor` square becomes one wider row."""
+    items, cells = grid.shape[0], side // factor
+    squares = grid.reshape(items, cells, factor, cells, factor * grid.shape[-1]).transpose(2, 3)
+    return squares.reshape(items, cells**2, factor**2 * grid.shape[-1])
+
+
+class TileEmbed(Block):
+    def __init__(self, shape: EncoderShape, tile_size: int, patch_size: int) -> None:
+        super().__init__()
+        self.patch_size, self.side = patch_size, tile_size // patch_size
+        self.patch = Linear(3 * patch_size**2, shape.width, bias=True)
+        self.positions = Table(self.side**2, shape.width)
+        self.inputs = {"pixels": Signal(("items", 3, tile_size, tile_size), "float32")}
+        self.outputs = shape.layer_inputs
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
+        items, side, patch = pixels.shape[0], self.side, self.patch_size
+        # The source's strided convolution, as a matmul. It too ignores a ragged edge.
+        pixels = pixels[:, :, : side * patch, : side * patch].to(self.patch.weight.dtype)
+        patches = pixels.reshape(items, 3, side, patch, side, patch).permute(0, 2, 4, 1, 3, 5)
+        return (self.patch(patches.reshape(items, side**2, 3 * patch**2)) + self.positions.weight,)
+
+
+class PixelShuffle(Block):
+    def __init__(self, shape: EncoderShape, side: int, factor: int, outputs: int) -> None:
+        super().__init__()
+        self.side, self.factor = side, factor
+        self.norm = LayerNorm(shape.width, shape.epsilon)
+        self.projection = Linear(shape.width * factor**2, outputs, bias=False)
+        self.inputs = {"hidden": shape.hidden}
+        self.outputs = tower_outputs((side // factor) ** 2, outputs)
+
+    def forward(self, hidden: Tensor) -> tuple[Tensor, ...]:
+        rows = self.projection(_fold(self.norm(hidden), self.side, self.factor))
+        return rows, is_finite(rows)

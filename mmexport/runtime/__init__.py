@@ -1,0 +1,1 @@
+"""Everything needed to run a bundle. Imports no torch, transformers or onnx."""

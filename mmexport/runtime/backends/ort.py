@@ -1,0 +1,81 @@
+"""ONNX Runtime with IO binding. `cpu` and `cuda` differ only in provider and memory."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import onnxruntime as ort
+
+from mmexport.runtime.backends.cuda import CudaMemory
+from mmexport.runtime.backends.interface import Backend, Program
+from mmexport.runtime.backends.memory import HostMemory, Tensor
+from mmexport.runtime.bundle import Bundle
+from mmexport.runtime.choices import Target
+from mmexport.runtime.errors import MMExportError
+from mmexport.runtime.manifest import Component, Stage
+
+# ONNX's own type numbers, since ONNX Runtime knows no numpy type for bfloat16.
+_ELEMENT_TYPES = {"float32": 1, "int32": 6, "bool": 9, "float16": 10, "bfloat16": 16}
+
+
+class OrtProgram(Program):
+    def __init__(self, session: Any, device: str, component: Component, stage: Stage) -> None:
+        self._session = session
+        self._device = device
+        self._stage = stage
+        self._bindings = {profile: session.io_binding() for profile in component.profiles}
+
+    def bind(self, profile: str, tensors: Mapping[str, Tensor]) -> None:
+        binding = self._bindings[profile]
+        sides = (self._stage.inputs, binding.bind_input), (self._stage.outputs, binding.bind_output)
+        for ports, attach in sides:
+            for port in ports:
+                tensor = tensors[port.name]
+                element_type = _ELEMENT_TYPES[tensor.dtype.name]
+                attach(port.name, self._device, 0, element_type, tensor.shape, tensor.address)
+
+    def run(self, profile: str) -> None:
+        try:
+            self._session.run_with_iobinding(self._bindings[profile])
+        except Exception as error:  # ONNX Runtime's errors share no narrower base
+            raise MMExportError(f"ONNX Runtime failed in {self._stage.name}: {error}") from error
+
+
+class OrtBackend(Backend):
+    """Runs the graphs lowered for `target`, on the CPU unless `on_gpu`."""
+
+    def __init__(self, target: Target, on_gpu: bool = False) -> None:
+        self.target = target
+        self._device = "cuda" if on_gpu else "cpu"
+        self._providers: list[tuple[str, dict[str, str]]] = [("CPUExecutionProvider", {})]
+        if on_gpu:
+            ort.preload_dlls()  # finds CUDA and cuDNN where pip installs them
+            self.memory = memory = CudaMemory()
+            # TF32 would quietly round fp32 matmuls to 10 bits.
+            settings = {"user_compute_stream": str(memory.stream), "use_tf32": "0"}
+            self._providers.insert(0, ("CUDAExecutionProvider", settings))
+        else:
+            self.memory = HostMemory()
+
+    def load(self, bundle: Bundle, component: Component, stage: Stage) -> Program:
+        bundle.file(component.weights)
+        graph = bundle.file(stage.targets[self.target].graph)
+        options = self.session_options(bundle)
+        try:
+            session = ort.InferenceSession(self.model(bundle, graph), options, providers=self._providers)
+        except Exception as error:
+            raise MMExportError(f"ONNX Runtime cannot load {graph}: {error}") from error
+        provider = self._providers[0][0]
+        if session.get_providers()[0] != provider:
+            raise MMExportError(f"ONNX Runtime could not start {provider}: its log above says why")
+        return OrtProgram(session, self._device, component, stage)
+
+    def model(self, bundle: Bundle, graph: Path) -> str | bytes:
+        return str(graph)
+
+    def session_options(self, bundle: Bundle) -> Any:
+        options = ort.SessionOptions()
+        options.log_severity_level = 3
+        # Each session has its own threads: an idle tower's would spin on the decoder's cores.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        return options

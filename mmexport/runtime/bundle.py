@@ -1,0 +1,53 @@
+"""Opening a bundle folder."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from mmexport.runtime.errors import MMExportError, first_problem
+from mmexport.runtime.manifest import FORMAT_VERSION, Manifest
+
+MANIFEST_FILE = "manifest.json"
+TOKENIZER_FILE = "tokenizer.json"
+
+
+def is_bundle(folder: Path) -> bool:
+    """Whether mmexport wrote this folder: other tools have a manifest.json too."""
+    manifest = folder / MANIFEST_FILE
+    return manifest.is_file() and b'"mmexport_version"' in manifest.read_bytes()
+
+
+@dataclass(frozen=True)
+class Bundle:
+    folder: Path
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str]) -> "Bundle":
+        folder = Path(path).absolute()
+        if not is_bundle(folder):
+            raise MMExportError(
+                f"{path} is not a bundle, as it has no {MANIFEST_FILE} from mmexport: "
+                "make one with mmexport build MODEL -o BUNDLE"
+            )
+        file = folder / MANIFEST_FILE
+        try:
+            fields = json.loads(file.read_bytes())
+            if (version := fields.get("format_version")) != FORMAT_VERSION:
+                raise MMExportError(
+                    f"{path} has bundle format {version}, this mmexport reads format "
+                    f"{FORMAT_VERSION}: upgrade mmexport"
+                )
+            return cls(folder, Manifest.model_validate(fields))
+        except ValueError as error:
+            problem = first_problem(error) if isinstance(error, ValidationError) else error
+            raise MMExportError(f"{file} is damaged ({problem}): rebuild the bundle") from error
+
+    def file(self, name: str) -> Path:
+        path = self.folder / name
+        if not path.is_file():
+            raise MMExportError(f"{path} is missing: copy the whole bundle folder, or rebuild it")
+        return path

@@ -1,0 +1,32 @@
+"""The targets and precisions that a bundle can be built for."""
+
+from enum import Enum
+
+
+class Choice(str, Enum):
+    def __str__(self) -> str:
+        return str(self.value)
+
+
+class Target(Choice):
+    """Listed fastest first."""
+
+    TENSORRT = "tensorrt"
+    TENSORRT_RTX = "tensorrt-rtx"
+    CUDA = "cuda"
+    CPU = "cpu"
+
+    @property
+    def has_engines(self) -> bool:
+        return self in (Target.TENSORRT, Target.TENSORRT_RTX)
+
+
+class Precision(Choice):
+    FP32 = "fp32"
+    FP16 = "fp16"
+    BF16 = "bf16"
+
+    @property
+    def dtype(self) -> str:
+        """The name that numpy and torch share."""
+        return {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}[self.value]

@@ -1,0 +1,32 @@
+"""The one exception that users are meant to see."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pydantic import ValidationError
+
+
+class MMExportError(Exception):
+    """A failure whose message gives the cause and, where there is one, the remedy."""
+
+
+def install_hint(extra: str) -> str:
+    return f'run pip install ".[{extra}]" in the mmexport checkout'
+
+
+def first_problem(error: "ValidationError") -> str:
+    """One line from pydantic's multi-line report."""
+    problem = error.errors()[0]
+    field = ".".join(str(part) for part in problem["loc"])
+    if not field:
+        return problem["msg"]
+    if problem["type"] == "missing":
+        return f"{field} is missing"
+    return f"{field} is {problem['input']!r:.80}: {problem['msg']}"
+
+
+def non_finite_error(component: str) -> MMExportError:
+    return MMExportError(
+        f"the {component} produced NaN or infinity: if this bundle is fp16, it has overflowed, "
+        "so rebuild with --dtype bf16 or fp32"
+    )

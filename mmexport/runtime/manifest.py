@@ -1,0 +1,201 @@
+"""The schema of `manifest.json`. All that differs between families is data in here."""
+
+from collections.abc import Mapping
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt
+
+from mmexport.runtime.choices import Precision, Target
+
+FORMAT_VERSION = 1
+
+# A bare name, so that a manifest cannot point outside its folder.
+FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class Port(Record):
+    """A graph input or output. A string in `shape` names an axis of the profiles."""
+
+    name: str
+    dtype: Literal["float32", "float16", "bfloat16", "int32", "bool"]
+    shape: tuple[int | str, ...]
+    updates: str | None = None  # the input whose memory this output overwrites
+
+    def shape_at(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
+        return tuple(sizes[axis] if isinstance(axis, str) else axis for axis in self.shape)
+
+
+class Range(Record):
+    min: PositiveInt
+    opt: PositiveInt
+    max: PositiveInt
+
+
+Profile = dict[str, Range]
+
+
+def largest_sizes(profile: Profile) -> dict[str, int]:
+    return {axis: bounds.max for axis, bounds in profile.items()}
+
+
+class Engine(Record):
+    file: FileName
+    builder_version: str
+    weights_bytes: int
+    activation_bytes: dict[str, int]  # by profile
+
+
+class Artifacts(Record):
+    """What one target runs for one stage."""
+
+    graph: FileName
+    engine: Engine | None = None
+
+
+class Stage(Record):
+    """One graph. Its outputs feed the inputs of the same name in later stages."""
+
+    name: str
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    portable_graph: FileName
+    probe: FileName
+    targets: dict[Target, Artifacts] = {}
+
+    @property
+    def ports(self) -> tuple[Port, ...]:
+        return self.inputs + self.outputs
+
+
+class Component(Record):
+    name: str
+    weights: FileName
+    profiles: dict[str, Profile]  # in the order of the engine's optimisation profiles
+    stages: tuple[Stage, ...]
+
+    @property
+    def ports(self) -> dict[str, Port]:
+        return {port.name: port for stage in self.stages for port in stage.ports}
+
+    @property
+    def cache_ports(self) -> list[Port]:
+        """The inputs that are updated in place."""
+        ports = self.ports
+        return [ports[port.updates] for port in ports.values() if port.updates]
+
+
+class Rotary(Record):
+    """Pair k of a head turns by `frequencies[k]` times the position on axis `axes[k]`."""
+
+    frequencies: tuple[float, ...]
+    axes: tuple[int, ...]
+
+
+class Positions(Record):
+    """`sequential` counts rows; `grid` gives an image's rows (time, row, column) positions."""
+
+    rule: Literal["sequential", "grid"]
+    rotary: Rotary
+
+
+class Pixels(Record):
+    resample: int = Field(ge=0, le=5)  # a Pillow filter
+    rescale: float
+    mean: tuple[float, float, float]
+    std: tuple[float, float, float]
+
+
+class TileLayout(Record):
+    """How tiles are written into the prompt. `{rows}`, `{row}` and `{column}` are filled in."""
+
+    tile: str
+    row_end: str
+    grid_end: str
+    overview: str
+
+
+class Tiles(Record):
+    """Fixed-size tiles, followed by the whole image shrunk to one more."""
+
+    kind: Literal["tiles"] = "tiles"
+    pixels: Pixels
+    longest_edge: PositiveInt
+    split: bool
+    tile_size: PositiveInt
+    tokens_per_tile: PositiveInt
+    layout: TileLayout
+
+
+class Patches(Record):
+    """Native resolution: as many patches as the image's area gives, within bounds."""
+
+    kind: Literal["patches"] = "patches"
+    pixels: Pixels
+    min_pixels: PositiveInt
+    max_pixels: PositiveInt
+    patch_size: PositiveInt
+    merge_size: PositiveInt
+    frames_per_patch: PositiveInt
+    rotary: Rotary
+
+
+ImageSpec = Tiles | Patches
+
+
+class PromptSpec(Record):
+    template: str
+    variables: dict[str, str]  # bos_token and the like
+    image_token: str
+    image_token_id: int
+
+
+class Sampling(Record):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    max_new_tokens: PositiveInt
+    temperature: float = Field(ge=0)  # 0 is greedy
+    top_k: int = Field(ge=0)  # 0 keeps every token
+    top_p: float = Field(gt=0, le=1)
+    repetition_penalty: float = Field(gt=0)
+    end_token_ids: tuple[int, ...]
+    seed: int | None = Field(default=None, ge=0)
+    stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+
+
+class Limits(Record):
+    max_context: PositiveInt
+    max_batch: PositiveInt
+    max_image_tokens: PositiveInt
+
+
+class Source(Record):
+    model: str  # a folder or a hub id
+    revision: str | None = None
+
+
+class Manifest(Record):
+    format_version: int = FORMAT_VERSION
+    mmexport_version: str
+    source: Source
+    family: str
+    precision: Precision
+    limits: Limits
+    image: ImageSpec = Field(discriminator="kind")
+    prompt: PromptSpec
+    positions: Positions
+    sampling: Sampling
+    tower: Component
+    decoder: Component
+
+    @property
+    def components(self) -> tuple[Component, ...]:
+        return self.tower, self.decoder
+
+    @property
+    def targets(self) -> list[Target]:
+        """Fastest first."""
+        return [target for target in Target if target in self.decoder.stages[0].targets]

@@ -1,0 +1,75 @@
+"""Cutting an image into a tower's fixed-size tiles."""
+
+import math
+
+import numpy as np
+from PIL import Image
+
+from mmexport.runtime.backends.memory import Array
+from mmexport.runtime.manifest import Tiles
+from mmexport.runtime.media.planned import PlannedImage, normalise
+
+Size = tuple[int, int]  # width, height
+
+
+def max_tiles(spec: Tiles) -> int:
+    across = math.ceil(spec.longest_edge / spec.tile_size)
+    return across**2 + 1 if spec.split and across > 1 else 1
+
+
+def _short_edge(size: Size, long_edge: int) -> int:
+    # Truncating this exact float expression is what makes sizes equal the source processor's.
+    aspect = size[0] / size[1]
+    return int(long_edge / aspect if size[0] >= size[1] else long_edge * aspect)
+
+
+def _oriented_like(size: Size, long_edge: int, short_edge: int) -> Size:
+    return (long_edge, short_edge) if size[0] >= size[1] else (short_edge, long_edge)
+
+
+def _scaled(size: Size, long_edge: int) -> Size:
+    short_edge = _short_edge(size, long_edge)
+    return _oriented_like(size, long_edge, max(short_edge + short_edge % 2, 1))
+
+
+def _in_whole_tiles(size: Size, tile: int) -> Size:
+    long_edge = math.ceil(max(size) / tile) * tile
+    short_edge = max(math.ceil(_short_edge(size, long_edge) / tile), 1) * tile
+    return _oriented_like(size, long_edge, short_edge)
+
+
+class TiledImage(PlannedImage):
+    def __init__(self, spec: Tiles, image: Image.Image) -> None:
+        tile = spec.tile_size
+        self._spec = spec
+        self.original = image
+        self._scaled_size = _scaled(image.size, spec.longest_edge)
+        self.resized_size = _in_whole_tiles(self._scaled_size, tile) if spec.split else (tile, tile)
+        columns, rows = (edge // tile for edge in self.resized_size)
+        self._rows, self._columns = (rows, columns) if rows * columns > 1 else (0, 0)
+        self.grid = (self._rows * self._columns + 1, 1, spec.tokens_per_tile)
+
+    def prompt_text(self, token: str) -> str:
+        layout = self._spec.layout
+        pieces = []
+        for row in range(1, self._rows + 1):
+            tile = layout.tile.replace("{row}", str(row))
+            pieces += [tile.replace("{column}", str(n + 1)) for n in range(self._columns)]
+            pieces.append(layout.row_end)
+        if pieces:
+            pieces.append(layout.grid_end)
+        text = "".join(pieces) + layout.overview
+        return text.replace("{rows}", token * self._spec.tokens_per_tile)
+
+    def tower_inputs(self) -> dict[str, Array]:
+        tile, pixels = self._spec.tile_size, self._spec.pixels
+        # Resizing twice is slower than once, but it is what the models were trained on.
+        whole = self.original.resize(self._scaled_size, pixels.resample)
+        whole = whole.resize(self.resized_size, pixels.resample)
+        tiles = [
+            whole.crop((column * tile, row * tile, (column + 1) * tile, (row + 1) * tile))
+            for row in range(self._rows)
+            for column in range(self._columns)
+        ]
+        tiles.append(whole.resize((tile, tile), pixels.resample))
+        return {"pixels": np.stack([normalise(piece, pixels) for piece in tiles])}

@@ -1,0 +1,92 @@
+"""Probes: a few calls of one stage, stored with the outputs that torch computed for them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import load_file, save
+
+from mmexport.runtime.backends.interface import Backend
+from mmexport.runtime.backends.memory import Array
+from mmexport.runtime.bundle import Bundle
+from mmexport.runtime.comparison import TOLERANCES, Check, Verdict, judge, relative_error
+from mmexport.runtime.errors import MMExportError
+from mmexport.runtime.manifest import Component, Stage, largest_sizes
+from mmexport.runtime.runner import Runner, axis_sizes
+
+
+@dataclass(frozen=True)
+class Call:
+    """Arrays by port name: inputs and, once recorded, outputs. Calls share a cache of zeros."""
+
+    profile: str
+    arrays: dict[str, Array]
+
+
+def save_probe(path: Path, calls: Sequence[Call]) -> None:
+    arrays = {
+        f"{index}/{call.profile}/{name}": np.ascontiguousarray(array)
+        for index, call in enumerate(calls)
+        for name, array in call.arrays.items()
+    }
+    path.write_bytes(save(arrays))
+
+
+def load_probe(path: Path) -> list[Call]:
+    calls: dict[int, Call] = {}
+    try:
+        for key, array in load_file(path).items():
+            index, profile, name = key.split("/")
+            calls.setdefault(int(index), Call(profile, {})).arrays[name] = array
+    except (SafetensorError, ValueError) as error:
+        raise MMExportError(f"{path} is damaged ({error}): rebuild the bundle") from error
+    return [calls[index] for index in sorted(calls)]
+
+
+def stage_runner(backend: Backend, bundle: Bundle, component: Component, stage: Stage) -> Runner:
+    return Runner(backend, bundle, component.model_copy(update={"stages": (stage,)}))
+
+
+def play(runner: Runner, calls: Sequence[Call]) -> Iterator[dict[str, Array]]:
+    """The outputs of each call, apart from the cache."""
+    (stage,) = runner.component.stages
+    one_slot = largest_sizes(runner.component.profiles[calls[0].profile]) | {"batch": 1}
+    cache = {
+        port.name: runner.memory.allocate(port.shape_at(one_slot), runner.backend.dtype_of(port))
+        for port in runner.component.cache_ports
+    }
+    names = [port.name for port in stage.outputs if not port.updates]
+    for call in calls:
+        runner.bind(call.profile, axis_sizes(runner.ports, call.arrays), cache)
+        inputs = {port.name: call.arrays[port.name] for port in stage.inputs if port.name not in cache}
+        tensors = runner.run(call.profile, inputs)
+        yield dict(zip(names, runner.memory.read(*(tensors[n] for n in names)), strict=True))
+
+
+def replay(runner: Runner, bundle: Bundle, subject: str) -> Check:
+    """Compares one stage with its probe, and stops at the first call that differs."""
+    (stage,) = runner.component.stages
+    calls = load_probe(bundle.file(stage.probe))
+    dtypes = {runner.backend.dtype_of(port).name for port in stage.ports}
+    tolerance = max(TOLERANCES.get(dtype, 0) for dtype in dtypes)
+    worst = 0.0
+    for call, outputs in zip(calls, play(runner, calls), strict=True):
+        for name, error in _errors(outputs, call.arrays):
+            check = judge(subject, error, tolerance)
+            if check.verdict == Verdict.FAILED:
+                detail = f"{name} in {call.profile}: {check.detail}"
+                return replace(check, detail=detail, inputs=runner.last_inputs())
+            worst = max(worst, error)
+    return judge(subject, worst, tolerance)
+
+
+def _errors(outputs: dict[str, Array], expected: dict[str, Array]) -> Iterator[tuple[str, float]]:
+    for name, actual in outputs.items():
+        if name == "top_ids":
+            # Near-equal logits may swap places, so ids are judged by the logits they point at.
+            picked = np.take_along_axis(expected["logits"], actual % expected["logits"].shape[1], 1)
+            yield name, relative_error(picked, expected["top_logits"])
+        else:
+            yield name, relative_error(actual, expected[name])

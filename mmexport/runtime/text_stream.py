@@ -1,0 +1,47 @@
+"""Tokens to text as they arrive, in whole characters and cut at stop strings."""
+
+from collections.abc import Sequence
+
+from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
+
+
+class TextStream:
+    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str]) -> None:
+        self._tokenizer = tokenizer
+        self._stop = stop
+        self._decoder = DecodeStream(skip_special_tokens=True)
+        self._token_ids: list[int] = []
+        self._decoded_length = 0
+        self._held = ""  # decoded, but may turn out to begin a stop string
+        self.stopped = False
+
+    def push(self, token_id: int) -> str:
+        """The text that is now certain."""
+        self._token_ids.append(token_id)
+        self._take(self._decoder.step(self._tokenizer, token_id) or "")
+        certain = next(
+            start
+            for start in range(len(self._held) + 1)
+            if start == len(self._held) or self._may_stop_at(start)
+        )
+        text, self._held = self._held[:certain], self._held[certain:]
+        return text
+
+    def finish(self) -> str:
+        """The rest, so that all the pieces join to the tokenizer's decoding of all the tokens."""
+        if not self.stopped:
+            self._take(self._tokenizer.decode(self._token_ids)[self._decoded_length :])
+        text, self._held = self._held, ""
+        return text
+
+    def _take(self, text: str) -> None:
+        self._decoded_length += len(text)
+        self._held += text
+        found = [index for stop in self._stop if (index := self._held.find(stop)) >= 0]
+        if found:
+            self._held = self._held[: min(found)]
+            self.stopped = True
+
+    def _may_stop_at(self, start: int) -> bool:
+        return any(stop.startswith(self._held[start:]) for stop in self._stop)

@@ -1,0 +1,43 @@
+"""Running the tower. Its rows stay in the backend's memory, where the decoder reads them."""
+
+from collections.abc import Mapping, Sequence
+
+from mmexport.runtime.backends.memory import Array, Tensor
+from mmexport.runtime.errors import non_finite_error
+from mmexport.runtime.media.planned import PlannedImage
+from mmexport.runtime.runner import Runner, axis_sizes
+
+PROFILE = "encode"
+
+
+class TowerRunner:
+    def __init__(self, runner: Runner) -> None:
+        self.runner = runner
+        self._max_items = runner.component.profiles[PROFILE]["items"].max
+
+    def encode(self, images: Sequence[PlannedImage]) -> Tensor | None:
+        """[rows, hidden] for all the images in order. Each image runs alone, so none can leak."""
+        if not images:
+            return None
+        output = self.runner.ports["media_rows"]
+        shape = output.shape_at({"items": 1, "tokens": sum(image.tokens for image in images)})
+        rows = self.runner.memory.allocate(shape[1:], self.runner.backend.dtype_of(output))
+        start = 0
+        for image in images:
+            inputs = image.tower_inputs()
+            items = image.grid[0]
+            for first in range(0, items, self._max_items):
+                some = {name: inputs[name][first : first + self._max_items] for name in inputs}
+                encoded = self._run(some, image.tokens // items)
+                count = encoded.shape[0] * encoded.shape[1]
+                # Copied, not bound: an offset into `rows` need not have TensorRT's alignment.
+                self.runner.memory.copy(rows.rows(start, count), encoded)
+                start += count
+        return rows
+
+    def _run(self, inputs: Mapping[str, Array], tokens: int) -> Tensor:
+        self.runner.bind(PROFILE, axis_sizes(self.runner.ports, inputs) | {"tokens": tokens}, {})
+        tensors = self.runner.run(PROFILE, inputs)
+        if not self.runner.memory.read(tensors["finite"])[0].all():
+            raise non_finite_error(self.runner.component.name)
+        return tensors["media_rows"]
