@@ -52,7 +52,9 @@ def _initializer(graph: ir.Graph, tensor: ir.TensorProtocol) -> ir.Value:
     return graph.initializers[tensor.name]
 
 
-def _stamp(graph: ir.Graph, traced: ir.Graph, prefix: str, inputs: list[ir.Value]) -> list[ir.Value]:
+def _stamp(
+    graph: ir.Graph, traced: ir.Graph, prefix: str, inputs: list[ir.Value]
+) -> list[ir.Value]:
     """Appends a copy of `traced`. Its names start with `prefix`, which records the step."""
     copies = dict(zip(traced.inputs, inputs, strict=True))
     for constant in traced.initializers.values():

@@ -60,7 +60,7 @@ def build(
             bundle = add_target(bundle, target, progress)
         (workspace / MANIFEST_FILE).write_bytes(bundle.manifest.model_dump_json(indent=1).encode())
         progress("checking the probes")
-        checks = list(check_probes(Bundle.open(workspace)))
+        checks = list(check_probes(Bundle.open(workspace), targets))
         if failed := next((check for check in checks if check.failed), None):
             raise MMExportError(f"the new bundle was discarded, because {failed}")
     return Bundle.open(destination), checks

@@ -22,7 +22,7 @@ class CpuCheckBackend(OrtBackend):
             return str(graph)
         model = ir.load(graph)
         widen_bf16(model)
-        return ir.to_proto(model).SerializeToString()
+        return bytes(ir.to_proto(model).SerializeToString())
 
     def dtype_of(self, port: Port) -> np.dtype[Any]:
         return np.dtype(port.dtype.replace("bfloat16", "float32"))

@@ -14,7 +14,7 @@ from polygraphy.logger import G_LOGGER
 
 
 def allow_unfused_attention(trt: Any, network: Any) -> None:
-    """TensorRT has no fused attention kernel for fp32, and by default refuses to do without."""
+    """By default, TensorRT refuses an attention that it has no fused kernel for."""
     for layer in network:
         if layer.type == trt.LayerType.ATTENTION_INPUT:
             layer.__class__ = trt.IAttentionInputLayer

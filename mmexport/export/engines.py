@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
 from mmexport.runtime.backends.tensorrt import MODULES
@@ -15,6 +16,8 @@ from mmexport.runtime.manifest import Component, Engine, Stage
 
 # TensorRT only warns of these, and then builds an engine that gives wrong answers.
 FATAL_WARNINGS = ("Unused Input", "not self-consistent")
+# Which shapes have a fused kernel depends on the version and the GPU, so the builder is asked.
+NO_FUSED_KERNEL = "not supported by a dedicated kernel"
 
 
 def profile_shapes(component: Component, stage: Stage) -> list[dict[str, list[tuple[int, ...]]]]:
@@ -41,8 +44,25 @@ def build_engine(
         "graph": str(graph),
         "engine": str(engine),
         "profiles": profile_shapes(component, stage),
-        "unfused_attention": precision == Precision.FP32,
     }
+    fused = precision != Precision.FP32
+    exit_code, log = _run_worker(target, job | {"unfused_attention": not fused})
+    if exit_code and fused and NO_FUSED_KERNEL in log:
+        fused = False
+        exit_code, log = _run_worker(target, job | {"unfused_attention": True})
+    if failure := build_failure(exit_code, log):
+        raise MMExportError(f"{target} could not build the {stage.name} engine: {failure}")
+    activations = map(int, re.findall(r"Total Activation Memory: (\d+)", log))
+    return Engine(
+        file=engine.name,
+        builder_version=re.findall(r"Builder version: (\S+)", log)[0],
+        fused_attention=fused,
+        weights_bytes=max(map(int, re.findall(r"Total Weights Memory: (\d+)", log)), default=0),
+        activation_bytes=dict(zip(component.profiles, activations, strict=False)),
+    )
+
+
+def _run_worker(target: Target, job: Mapping[str, object]) -> tuple[int, str]:
     use_rtx = str(int(target == Target.TENSORRT_RTX))
     worker = subprocess.run(
         [sys.executable, "-m", "mmexport.export.engine_worker"],
@@ -53,16 +73,7 @@ def build_engine(
         errors="replace",
         env=os.environ | {"POLYGRAPHY_USE_TENSORRT_RTX": use_rtx},
     )
-    log = worker.stdout
-    if failure := build_failure(worker.returncode, log):
-        raise MMExportError(f"{target} could not build the {stage.name} engine: {failure}")
-    activations = map(int, re.findall(r"Total Activation Memory: (\d+)", log))
-    return Engine(
-        file=engine.name,
-        builder_version=re.findall(r"Builder version: (\S+)", log)[0],
-        weights_bytes=max(map(int, re.findall(r"Total Weights Memory: (\d+)", log)), default=0),
-        activation_bytes=dict(zip(component.profiles, activations, strict=False)),
-    )
+    return worker.returncode, worker.stdout
 
 
 def build_failure(exit_code: int, log: str) -> str | None:

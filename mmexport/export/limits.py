@@ -10,7 +10,7 @@ from mmexport.runtime.media import patches, tiles
 
 MIN_CONTEXT = 16  # room for the probes
 USUAL_CONTEXT = 8192
-ROOM_FOR_TEXT = 1024
+ROOM_FOR_TEXT = 2048
 PREFILL_CHUNK = 512
 USUAL_IMAGE_TOKENS = 1024
 # Whole multiples of this keep every slot of the cache on TensorRT's 256-byte alignment.
@@ -29,7 +29,7 @@ def settle(wanted: WantedLimits, image: ImageSpec, model_context: int) -> tuple[
     if wanted.max_image_tokens is not None:
         image = _capped(image, wanted.max_image_tokens)
     image_tokens = _image_tokens(image)
-    roomy = max(USUAL_CONTEXT, 1 << (image_tokens + ROOM_FOR_TEXT - 1).bit_length())
+    roomy = max(USUAL_CONTEXT, _round_up(image_tokens + ROOM_FOR_TEXT, ROOM_FOR_TEXT))
     context = wanted.max_context or min(roomy, model_context)
     if not MIN_CONTEXT <= context <= model_context:
         raise MMExportError(
@@ -37,6 +37,10 @@ def settle(wanted: WantedLimits, image: ImageSpec, model_context: int) -> tuple[
         )
     limits = Limits(max_context=context, max_batch=wanted.max_batch, max_image_tokens=image_tokens)
     return limits, image
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return math.ceil(size / multiple) * multiple
 
 
 def _image_tokens(image: ImageSpec) -> int:
@@ -51,7 +55,9 @@ def _capped(image: ImageSpec, tokens: int) -> ImageSpec:
         return image
     if not isinstance(image, Tiles):
         area = tokens * patches.token_edge(image) ** 2
-        return image.model_copy(update={"max_pixels": area, "min_pixels": min(image.min_pixels, area)})
+        return image.model_copy(
+            update={"max_pixels": area, "min_pixels": min(image.min_pixels, area)}
+        )
     if tokens < image.tokens_per_tile:
         raise MMExportError(
             f"--max-image-tokens is {tokens}, and one tile takes {image.tokens_per_tile}"
@@ -81,17 +87,17 @@ def tower_profiles(image: ImageSpec, limits: Limits) -> dict[str, Profile]:
 
 
 def decoder_profiles(limits: Limits) -> dict[str, Profile]:
+    """Batch may always reach 2: where a profile pins it to 1, TensorRT stores weights twice."""
     context = limits.max_context
-    cache_rows = _fixed(math.ceil(context / CACHE_ROW_MULTIPLE) * CACHE_ROW_MULTIPLE)
+    cache_rows = _fixed(_round_up(context, CACHE_ROW_MULTIPLE))
     return {
         decoder.PREFILL: {
-            "batch": _fixed(1),
+            "batch": _span(1, 1, 2),
             "sequence": _span(1, PREFILL_CHUNK, min(PREFILL_CHUNK, context)),
             "media": _span(1, limits.max_image_tokens, context),
             "context": cache_rows,
         },
         decoder.DECODE: {
-            # With its rows pinned to one in this profile only, TensorRT stores a matmul twice.
             "batch": _span(1, limits.max_batch, max(limits.max_batch, 2)),
             "sequence": _fixed(1),
             "media": _fixed(1),

@@ -1,10 +1,11 @@
 """Makes up each stage's probe inputs, and records what a reference backend computes from them."""
 
 import numpy as np
-from PIL import Image
 
+from mmexport.export.sample import sample_image
 from mmexport.runtime import decoder, tower
 from mmexport.runtime.backends.interface import Backend
+from mmexport.runtime.backends.memory import Array
 from mmexport.runtime.bundle import Bundle
 from mmexport.runtime.manifest import Manifest, Tiles
 from mmexport.runtime.media import patches, plan_image
@@ -32,21 +33,20 @@ def record_probes(bundle: Bundle, reference: Backend) -> None:
 
 
 def _tower_calls(manifest: Manifest) -> list[Call]:
-    """One item, as small as the tower takes, from an image of smooth random colour."""
+    """One item, as small as the tower takes."""
     spec = manifest.image
     if isinstance(spec, Tiles):
         spec, size = spec.model_copy(update={"split": False}), (spec.tile_size, spec.tile_size)
     else:
         size = (4 * patches.token_edge(spec), 3 * patches.token_edge(spec))
         spec = spec.model_copy(update={"min_pixels": 1, "max_pixels": size[0] * size[1]})
-    colours = np.random.default_rng(0).integers(0, 256, (12, 12, 3), np.uint8)
-    image = plan_image(spec, Image.fromarray(colours).resize(size))
+    image = plan_image(spec, sample_image(size))
     # The output's shape is what tells `play` the number of tokens.
     rows = manifest.tower.ports["media_rows"].shape_at({"items": 1, "tokens": image.tokens})
     return [Call(tower.PROFILE, image.tower_inputs() | {"media_rows": np.zeros(rows)})]
 
 
-def _decoder_calls(manifest: Manifest, tower_rows: np.typing.NDArray[np.float32]) -> list[Call]:
+def _decoder_calls(manifest: Manifest, tower_rows: Array) -> list[Call]:
     random = np.random.default_rng(0)
     angles = RotaryAngles(manifest.positions.rotary)
     vocabulary = manifest.decoder.ports["logits"].shape_at({"batch": 1})[1]

@@ -52,7 +52,9 @@ class TextAssets:
 def _source_tokenizer(checkpoint: Checkpoint) -> Any:
     # transformers merges tokenizer.json with the files beside it, and converts older vocabularies.
     try:
-        return transformers.AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        return transformers.AutoTokenizer.from_pretrained(
+            checkpoint.folder, trust_remote_code=False
+        )
     except Exception as error:  # it raises many types for a bad file
         raise MMExportError(f"cannot read the tokenizer in {checkpoint.folder}: {error}") from error
 

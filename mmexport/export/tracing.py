@@ -28,7 +28,9 @@ def trace(block: Block, precision: Precision) -> ir.Graph:
         shape = [_EXAMPLE_SIZES[axis] if isinstance(axis, str) else axis for axis in signal.shape]
         dtype = torch_dtype(signal.dtype or precision.dtype)
         examples.append(torch.empty(shape, dtype=dtype, device="meta"))
-        dynamic_axes.append({n: axis for n, axis in enumerate(signal.shape) if isinstance(axis, str)})
+        dynamic_axes.append(
+            {n: axis for n, axis in enumerate(signal.shape) if isinstance(axis, str)}
+        )
     with _quiet():
         program = torch.onnx.export(
             block.to(torch_dtype(precision.dtype)).eval(),

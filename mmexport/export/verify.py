@@ -1,6 +1,6 @@
 """Replays a bundle's probes on each of its targets."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +15,7 @@ from mmexport.runtime.errors import MMExportError, install_hint
 from mmexport.runtime.probes import replay, stage_runner
 
 
-def backends_to_check(bundle: Bundle, target: Target) -> Iterator[tuple[str, Backend | str]]:
+def backends_to_check(target: Target) -> Iterator[tuple[str, Backend | str]]:
     """Labelled backends, or the reason that one cannot run.
 
     Where the target itself cannot, its graphs are tried on the CPU under a label of their own.
@@ -33,16 +33,34 @@ def backends_to_check(bundle: Bundle, target: Target) -> Iterator[tuple[str, Bac
         yield label, CpuCheckBackend(target)
 
 
-def check_probes(bundle: Bundle, only: Target | None = None) -> Iterator[Check]:
-    for target in [only] if only else bundle.manifest.targets:
-        for label, backend in backends_to_check(bundle, target):
+def check_probes(bundle: Bundle, targets: Sequence[Target]) -> Iterator[Check]:
+    for target in targets:
+        for label, backend in backends_to_check(target):
             for component in bundle.manifest.components:
                 for stage in component.stages:
                     subject = f"{stage.name} probe, {label}"
                     if isinstance(backend, str):
                         yield Check(subject, Verdict.NOT_EXECUTED, backend)
                     else:
-                        yield replay(stage_runner(backend, bundle, component, stage), bundle, subject)
+                        yield replay(
+                            stage_runner(backend, bundle, component, stage), bundle, subject
+                        )
+
+
+def report(checks: Iterable[Check], inputs_file: Path | None) -> None:
+    """Prints checks as they finish. Raises at the first that fails, or if none could run."""
+    executed = False
+    for check in checks:
+        print(check, flush=True)
+        executed |= check.verdict != Verdict.NOT_EXECUTED
+        if check.failed:
+            saved = ""
+            if inputs_file is not None and check.inputs is not None:
+                save_inputs(check.inputs, inputs_file)
+                saved = f"; its inputs are in {inputs_file}"
+            raise MMExportError(f"the first stage that differs is {check.subject}{saved}")
+    if not executed:
+        raise MMExportError("nothing was verified: no check could be executed here")
 
 
 def save_inputs(inputs: dict[str, Array], path: Path) -> None:

@@ -3,12 +3,16 @@
 Heads are packed in the last axis, [batch, rows, heads x dim], so a layer needs no reshapes.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 
-def _node(op: str, inputs: list[Tensor], outputs_like: list[Tensor], **attributes: float) -> list[Tensor]:
+def _node(
+    op: str, inputs: list[Tensor], outputs_like: list[Tensor], **attributes: Any
+) -> list[Tensor]:
     outputs = torch.onnx.ops.symbolic_multi_out(
         op,
         inputs,
@@ -21,7 +25,7 @@ def _node(op: str, inputs: list[Tensor], outputs_like: list[Tensor], **attribute
 
 
 def _split_heads(x: Tensor, heads: int) -> Tensor:
-    return x.unflatten(-1, (heads, -1)).transpose(1, 2)
+    return torch.unflatten(x, -1, (heads, -1)).transpose(1, 2)
 
 
 def _join_heads(x: Tensor) -> Tensor:

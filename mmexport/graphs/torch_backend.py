@@ -52,7 +52,9 @@ class TorchProgram(Program):
                 _as_torch(bound[port.name]).copy_(values[port.name])
 
     def _run_step(self, step: Step, values: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        weights = {name: self._read(weight).to(self._dtype) for name, weight in step.weights.items()}
+        weights = {
+            name: self._read(weight).to(self._dtype) for name, weight in step.weights.items()
+        }
         inputs = tuple(values[step.port_name(name)] for name in step.block.inputs)
         outputs = torch.func.functional_call(step.block, weights, inputs)
         return dict(zip(map(step.port_name, step.block.outputs), outputs, strict=True))

@@ -15,6 +15,11 @@ PREFILL = "prefill"
 DECODE = "decode"
 
 
+def cache_sizes(manifest: Manifest) -> dict[str, int]:
+    """One slot for each sequence, however large a batch the profile would take."""
+    return largest_sizes(manifest.decoder.profiles[DECODE]) | {"batch": manifest.limits.max_batch}
+
+
 @dataclass(frozen=True)
 class Prediction:
     """One row's next-token scores, after the repetition penalty."""
@@ -50,8 +55,7 @@ class DecoderRunner:
         self._slots: list[_Slot] = []
         self._decode_batch = 0  # the batch size that the decode profile is bound to
 
-        sizes = largest_sizes(runner.component.profiles[DECODE])
-        sizes["batch"] = manifest.limits.max_batch
+        sizes = cache_sizes(manifest)
         cache_ports = runner.component.cache_ports
         cache = memory.allocate(
             (len(cache_ports), *cache_ports[0].shape_at(sizes)),
@@ -60,10 +64,13 @@ class DecoderRunner:
         self._cache = {port.name: cache[index] for index, port in enumerate(cache_ports)}
         self._penalties = memory.allocate(runner.ports["penalties"].shape_at(sizes), np.float32)
 
+    def cache_of(self, slot: int, count: int = 1) -> dict[str, Tensor]:
+        return {name: cache.rows(slot, count) for name, cache in self._cache.items()}
+
     def prefill(self, prompt: Prompt, media: Tensor | None, penalty: float = 1.0) -> Prediction:
         """Run a prompt, which takes the next free slot if this returns."""
         slot = len(self._slots)
-        given = {name: cache.rows(slot, 1) for name, cache in self._cache.items()}
+        given = self.cache_of(slot)
         if media is not None:
             given["media_rows"] = media
         penalties = np.ones(self._penalties.shape[1], np.float32)
@@ -136,7 +143,7 @@ class DecoderRunner:
             self._memory.zero(cache[slot])
 
     def _bind_decode(self, batch: int) -> None:
-        given = {name: cache.rows(0, batch) for name, cache in self._cache.items()}
+        given = self.cache_of(0, batch)
         given["penalties"] = self._penalties.rows(0, batch)
         self._decode_batch = 0
         self.runner.bind(DECODE, {"batch": batch, "sequence": 1, "media": 1}, given)

@@ -45,6 +45,7 @@ def largest_sizes(profile: Profile) -> dict[str, int]:
 class Engine(Record):
     file: FileName
     builder_version: str
+    fused_attention: bool
     weights_bytes: int
     activation_bytes: dict[str, int]  # by profile
 

@@ -22,7 +22,7 @@ class Turn:
 
 
 def single_question(prompt: str, images: Sequence[object], system: str | None = None) -> Messages:
-    content = [{"type": "image", "image": image} for image in images]
+    content = [{"type": "image", "image": load_image(image, "the image")} for image in images]
     question = {"role": "user", "content": [*content, {"type": "text", "text": prompt}]}
     return [question] if system is None else [{"role": "system", "content": system}, question]
 

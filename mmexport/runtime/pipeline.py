@@ -5,28 +5,13 @@ from collections.abc import Generator
 
 from typing_extensions import Unpack
 
-from mmexport.runtime.backends import first_usable, open_backend
 from mmexport.runtime.bundle import Bundle
-from mmexport.runtime.choices import Target
-from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.messages import Messages
-from mmexport.runtime.model import LoadedModel
+from mmexport.runtime.model import choose_target, load_model
 from mmexport.runtime.request import Request, Result
 from mmexport.runtime.sampling import Settings, override
 
 __all__ = ["Pipeline", "Result"]
-
-
-def choose_target(bundle: Bundle, wanted: str | None) -> Target:
-    """The wanted target or an error, never another one; by default the fastest usable one."""
-    built = bundle.manifest.targets
-    candidates = [target for target in built if wanted in (None, target)]
-    if not candidates:
-        raise MMExportError(
-            f"this bundle was built for {', '.join(built)}, not {wanted}: "
-            "choose one of those, or rebuild with that --target"
-        )
-    return first_usable(candidates)
 
 
 class Pipeline:
@@ -35,7 +20,7 @@ class Pipeline:
     def __init__(self, bundle: str | os.PathLike[str], *, target: str | None = None) -> None:
         opened = Bundle.open(bundle)
         self._target = choose_target(opened, target)
-        self._model = LoadedModel(opened, open_backend(self._target))
+        self._model = load_model(opened, self._target)
 
     @property
     def target(self) -> str:

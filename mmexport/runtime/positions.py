@@ -21,7 +21,7 @@ class RotaryAngles:
         # The product is rounded to fp32, as in the source models. Whole turns are then removed,
         # because a GPU's fast sine loses accuracy on large arguments.
         angles = positions[self._axes].T.astype(np.float32) * self._frequencies
-        return np.remainder(angles, 2 * np.pi, dtype=np.float64).astype(np.float32)
+        return np.asarray(np.remainder(angles, 2 * np.pi, dtype=np.float64), np.float32)
 
 
 def sequential_positions(length: int) -> Array:

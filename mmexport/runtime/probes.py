@@ -1,6 +1,6 @@
 """Probes: a few calls of one stage, stored with the outputs that torch computed for them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file, save
 
 from mmexport.runtime.backends.interface import Backend
-from mmexport.runtime.backends.memory import Array
+from mmexport.runtime.backends.memory import Array, Tensor
 from mmexport.runtime.bundle import Bundle
 from mmexport.runtime.comparison import TOLERANCES, Check, Verdict, judge, relative_error
 from mmexport.runtime.errors import MMExportError
@@ -19,7 +19,7 @@ from mmexport.runtime.runner import Runner, axis_sizes
 
 @dataclass(frozen=True)
 class Call:
-    """Arrays by port name: inputs and, once recorded, outputs. Calls share a cache of zeros."""
+    """Arrays by port name: inputs and, once recorded, outputs. Calls share one cache slot."""
 
     profile: str
     arrays: dict[str, Array]
@@ -49,30 +49,41 @@ def stage_runner(backend: Backend, bundle: Bundle, component: Component, stage: 
     return Runner(backend, bundle, component.model_copy(update={"stages": (stage,)}))
 
 
-def play(runner: Runner, calls: Sequence[Call]) -> Iterator[dict[str, Array]]:
-    """The outputs of each call, apart from the cache."""
+def play(
+    runner: Runner, calls: Sequence[Call], cache: Mapping[str, Tensor] | None = None
+) -> Iterator[dict[str, Array]]:
+    """The outputs of each call, apart from the cache: one slot, which may be lent."""
     (stage,) = runner.component.stages
     one_slot = largest_sizes(runner.component.profiles[calls[0].profile]) | {"batch": 1}
-    cache = {
+    cache = cache or {
         port.name: runner.memory.allocate(port.shape_at(one_slot), runner.backend.dtype_of(port))
         for port in runner.component.cache_ports
     }
     names = [port.name for port in stage.outputs if not port.updates]
     for call in calls:
         runner.bind(call.profile, axis_sizes(runner.ports, call.arrays), cache)
-        inputs = {port.name: call.arrays[port.name] for port in stage.inputs if port.name not in cache}
+        inputs = {
+            port.name: call.arrays[port.name] for port in stage.inputs if port.name not in cache
+        }
         tensors = runner.run(call.profile, inputs)
         yield dict(zip(names, runner.memory.read(*(tensors[n] for n in names)), strict=True))
 
 
-def replay(runner: Runner, bundle: Bundle, subject: str) -> Check:
+def tolerance_of(runner: Runner) -> float:
+    """That of the narrowest type which the backend computes in."""
+    dtypes = (runner.backend.dtype_of(port).name for port in runner.ports.values())
+    return max(TOLERANCES.get(dtype, 0) for dtype in dtypes)
+
+
+def replay(
+    runner: Runner, bundle: Bundle, subject: str, cache: Mapping[str, Tensor] | None = None
+) -> Check:
     """Compares one stage with its probe, and stops at the first call that differs."""
     (stage,) = runner.component.stages
     calls = load_probe(bundle.file(stage.probe))
-    dtypes = {runner.backend.dtype_of(port).name for port in stage.ports}
-    tolerance = max(TOLERANCES.get(dtype, 0) for dtype in dtypes)
+    tolerance = tolerance_of(runner)
     worst = 0.0
-    for call, outputs in zip(calls, play(runner, calls), strict=True):
+    for call, outputs in zip(calls, play(runner, calls, cache), strict=True):
         for name, error in _errors(outputs, call.arrays):
             check = judge(subject, error, tolerance)
             if check.verdict == Verdict.FAILED:

@@ -105,7 +105,9 @@ def define(checkpoint: CheckpointView) -> ModelDefinition:
             *encoder_steps(encoder, TOWER_LAYER, f"{TOWER}.encoder.layers"),
             Step("head", head, TOWER_HEAD),
         ],
-        decoder=decoder_steps(text.shape, llama.decoder_names(checkpoint, text, "model.text_model")),
+        decoder=decoder_steps(
+            text.shape, llama.decoder_names(checkpoint, text, "model.text_model")
+        ),
         image=Tiles(
             pixels=processor.pixels,
             longest_edge=processor.size.longest_edge,

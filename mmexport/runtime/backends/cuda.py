@@ -35,7 +35,7 @@ class _Allocation:
 
 def _release_with(owner: object, release: Any, handle: Any) -> None:
     finalizer = weakref.finalize(owner, _release, release, handle)
-    finalizer.atexit = False  # type: ignore[misc]  # the driver may be gone by then
+    finalizer.atexit = False  # the driver may be gone by then
 
 
 def _release(release: Any, handle: Any) -> None:
@@ -97,4 +97,4 @@ class CudaMemory(Memory):
         status, *results = getattr(self._cudart, function)(*arguments)
         if status != self._cudart.cudaError_t.cudaSuccess:
             raise MMExportError(f"{function} failed with {status.name}")
-        return results
+        return list(results)

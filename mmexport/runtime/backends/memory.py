@@ -1,6 +1,5 @@
 """Buffers addressed the same way on the host and on a GPU."""
 
-
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace

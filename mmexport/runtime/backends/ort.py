@@ -62,7 +62,9 @@ class OrtBackend(Backend):
         graph = bundle.file(stage.targets[self.target].graph)
         options = self.session_options(bundle)
         try:
-            session = ort.InferenceSession(self.model(bundle, graph), options, providers=self._providers)
+            session = ort.InferenceSession(
+                self.model(bundle, graph), options, providers=self._providers
+            )
         except Exception as error:
             raise MMExportError(f"ONNX Runtime cannot load {graph}: {error}") from error
         provider = self._providers[0][0]

@@ -1,0 +1,125 @@
+"""`verify --against`: a bundle beside transformers, stage by stage, on one request."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from mmexport.export.reference import Reference, Trace
+from mmexport.export.verify import backends_to_check
+from mmexport.runtime.backends.memory import Array
+from mmexport.runtime.bundle import TOKENIZER_FILE, Bundle
+from mmexport.runtime.choices import Target
+from mmexport.runtime.comparison import Check, Verdict, judge, relative_error
+from mmexport.runtime.decoder import Prediction
+from mmexport.runtime.manifest import Source
+from mmexport.runtime.messages import Turn
+from mmexport.runtime.model import LoadedModel
+from mmexport.runtime.probes import tolerance_of
+from mmexport.runtime.prompt import Prompt, Prompter
+from mmexport.runtime.template import load_tokenizer
+
+PIXEL_TOLERANCE = 1e-5  # far below one level of 255
+
+
+def compare(
+    bundle: Bundle,
+    source: Source,
+    turns: Sequence[Turn],
+    max_new_tokens: int,
+    targets: Sequence[Target],
+) -> Iterator[Check]:
+    """Each stage feeds the next, so a caller should stop at the first that fails."""
+    manifest = bundle.manifest
+    prompt = Prompter(manifest, load_tokenizer(bundle.file(TOKENIZER_FILE)))(turns)
+    new_tokens = min(max_new_tokens, manifest.limits.max_context - len(prompt))
+    expected = Reference(source, manifest.image).trace(turns, new_tokens)
+    yield _check_pixels(prompt, expected)
+    yield _check_prompt(prompt, expected)
+    for target in targets:
+        for label, backend in backends_to_check(target):
+            if isinstance(backend, str):
+                yield Check(
+                    f"tower rows, logits and tokens, {label}", Verdict.NOT_EXECUTED, backend
+                )
+                continue
+            for check in _check_graphs(LoadedModel(bundle, backend), prompt, expected):
+                yield replace(check, subject=f"{check.subject}, {label}")
+
+
+def _check_pixels(prompt: Prompt, expected: Trace) -> Check:
+    if expected.pixels is None:
+        return Check("pixels", Verdict.NOT_EXECUTED, "the request has no image")
+    inputs = [image.tower_inputs() for image in prompt.images]
+    width = expected.pixels.shape[-1]
+    remaining = expected.pixels.reshape(-1, width)
+    if (total := sum(arrays["pixels"].size for arrays in inputs)) != remaining.size:
+        detail = f"{total:,} values, transformers has {remaining.size:,}: the resizing differs"
+        return Check("pixels", Verdict.FAILED, detail, inputs[0])
+    errors = []
+    for arrays in inputs:
+        ours = arrays["pixels"].reshape(-1, width)
+        errors.append(relative_error(ours, remaining[: len(ours)]))
+        remaining = remaining[len(ours) :]
+    worst = judge("pixels", max(errors), PIXEL_TOLERANCE)
+    return replace(worst, inputs=inputs[int(np.argmax(errors))])
+
+
+def _check_prompt(prompt: Prompt, expected: Trace) -> Check:
+    ours, theirs = prompt.token_ids, expected.prompt_ids
+    if np.array_equal(ours, theirs):
+        return Check("prompt", Verdict.PASSED, f"{len(ours):,} ids are equal")
+    shared = min(len(ours), len(theirs))
+    first = int(np.append(ours[:shared] != theirs[:shared], True).argmax())
+    detail = (
+        f"from id {first}: {ours[first : first + 4].tolist()}, "
+        f"transformers has {theirs[first : first + 4].tolist()}"
+    )
+    return Check("prompt", Verdict.FAILED, detail, {"token_ids": ours[None]})
+
+
+def _check_graphs(model: LoadedModel, prompt: Prompt, expected: Trace) -> Iterator[Check]:
+    decoder = model.decoder
+    tolerance = tolerance_of(decoder.runner)
+    media = model.tower.encode(prompt.images, require_finite=False)
+    if media is None:
+        yield Check("tower rows", Verdict.NOT_EXECUTED, "the request has no image")
+    else:
+        yield _check_rows(model.memory.read(media)[0], prompt, expected, tolerance)
+    prediction = decoder.prefill(prompt, media)
+    logits = judge("logits", relative_error(prediction.logits(), expected.logits[0]), tolerance)
+    yield replace(logits, inputs=decoder.runner.last_inputs()) if logits.failed else logits
+    yield _check_tokens(model, prediction, expected, tolerance)
+
+
+def _check_rows(rows: Array, prompt: Prompt, expected: Trace, tolerance: float) -> Check:
+    bounds = np.cumsum([image.tokens for image in prompt.images])[:-1]
+    pairs = zip(np.split(rows, bounds), np.split(expected.media_rows, bounds), strict=True)
+    errors = [relative_error(ours, theirs) for ours, theirs in pairs]
+    check = judge("tower rows", max(errors), tolerance)
+    worst_image = prompt.images[int(np.argmax(errors))]
+    return replace(check, inputs=worst_image.tower_inputs()) if check.failed else check
+
+
+def _check_tokens(
+    model: LoadedModel, prediction: Prediction, expected: Trace, tolerance: float
+) -> Check:
+    """Follows transformers' tokens, so that a near tie does not derail the rest."""
+    ties = []
+    for step, (token, logits) in enumerate(zip(expected.token_ids, expected.logits, strict=True)):
+        if step:
+            (prediction,) = model.decoder.decode([expected.token_ids[step - 1]])
+        ours = int(prediction.top_ids[0])
+        margin = logits[token] - logits[ours] if prediction.finite else np.inf
+        if margin > tolerance * np.std(logits):
+            detail = f"token {step} is {ours}, transformers has {token}, ahead by {margin:.3g}"
+            return Check("tokens", Verdict.FAILED, detail, model.decoder.runner.last_inputs())
+        if ours != token:
+            ties.append(step)
+    count = len(expected.token_ids)
+    if ties:
+        detail = (
+            f"{count - len(ties)} of {count} are equal; at {ties} the scores are within rounding"
+        )
+        return Check("tokens", Verdict.NEAR_TIE, detail)
+    return Check("tokens", Verdict.PASSED, f"{count} greedy tokens are equal")
