@@ -133,9 +133,12 @@ class Head(Block):
 
     def forward(self, hidden: Tensor, penalties: Tensor) -> tuple[Tensor, ...]:
         raw = functional.linear(self.norm(hidden[:, -1]), self.tokens.weight).float()
-        logits = torch.where(raw > 0, raw / penalties, raw * penalties)
+        # Spelt out, since Where and ReduceLogSumExp cost ONNX Runtime 3% of a small model's step.
+        positive = raw.relu()
+        logits = positive / penalties + (raw - positive) * penalties
         top_logits, top_ids = logits.topk(self.candidates)
-        return logits, top_logits, top_ids.int(), logits.logsumexp(dim=-1), is_finite(raw)
+        log_sum_exp = (logits - top_logits[:, :1]).exp().sum(dim=-1).log() + top_logits[:, 0]
+        return logits, top_logits, top_ids.int(), log_sum_exp, is_finite(raw)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Buffers addressed the same way on the host and on a GPU."""
 
 import math
+import mmap
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,7 +12,6 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 Array = NDArray[Any]
 
-ALIGNMENT = 256  # TensorRT requires it of every bound address
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Memory(ABC):
 
     @abstractmethod
     def allocate(self, shape: tuple[int, ...], dtype: DTypeLike) -> Tensor:
-        """An aligned buffer of zeros."""
+        """Zeros, on the 256-byte alignment that TensorRT requires."""
 
     @abstractmethod
     def write(self, tensor: Tensor, values: ArrayLike) -> None:
@@ -75,10 +75,11 @@ def host_view(tensor: Tensor) -> Array:
 class HostMemory(Memory):
     def allocate(self, shape: tuple[int, ...], dtype: DTypeLike) -> Tensor:
         dtype = np.dtype(dtype)
-        # np.zeros maps pages on first use, so an unused context costs no RAM.
-        block = np.zeros(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
-        address = block.ctypes.data
-        return Tensor(address + -address % ALIGNMENT, shape, dtype, block)
+        # Small pages, mapped on first use, so an unused context costs no RAM. With np.zeros,
+        # a huge page would be filled for the first row of every head.
+        pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, access=mmap.ACCESS_COPY)
+        block = np.frombuffer(pages, np.uint8)
+        return Tensor(block.ctypes.data, shape, dtype, block)
 
     def write(self, tensor: Tensor, values: ArrayLike) -> None:
         host_view(tensor)[...] = values
