@@ -59,7 +59,7 @@ class Reference:
         safely = {"trust_remote_code": False}
         try:
             config = transformers.AutoConfig.from_pretrained(folder, **safely)
-            processor_class = _without_video(PROCESSOR_MAPPING[type(config)])
+            processor_class = without_video(PROCESSOR_MAPPING[type(config)])
             self._processor = processor_class.from_pretrained(folder, backend="pil", **safely)
             self._model: Any = transformers.AutoModelForImageTextToText.from_pretrained(
                 folder, dtype=torch_dtype(precision.dtype), use_safetensors=True, **safely
@@ -120,7 +120,7 @@ class Reference:
             )
 
 
-def _without_video(processor_class: Any) -> Any:
+def without_video(processor_class: Any) -> Any:
     """A video processor would need torchvision, which images do not."""
     kept = [name for name in processor_class.get_attributes() if name != "video_processor"]
     overrides = {"get_attributes": classmethod(lambda _: kept)}

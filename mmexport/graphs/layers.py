@@ -12,11 +12,18 @@ from mmexport.graphs import ops
 
 Activation = Literal["gelu", "gelu_new", "gelu_pytorch_tanh", "quick_gelu", "silu"]
 
+
+def _quick_gelu(x: Tensor) -> Tensor:
+    # A graph's constant has its operand's type, and bf16 would make this one 1.703.
+    wide = x.float() if x.dtype == torch.bfloat16 else x
+    return (wide * torch.sigmoid(wide * 1.702)).to(x.dtype)
+
+
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
     "gelu_new": partial(functional.gelu, approximate="tanh"),
     "gelu_pytorch_tanh": partial(functional.gelu, approximate="tanh"),
-    "quick_gelu": lambda x: x * torch.sigmoid(x * 1.702),
+    "quick_gelu": _quick_gelu,
     "silu": functional.silu,
 }
 

@@ -20,8 +20,8 @@ class TowerRunner:
         if not images:
             return None
         output = self.runner.ports["media_rows"]
-        shape = output.shape_at({"items": 1, "tokens": sum(image.tokens for image in images)})
-        rows = self.runner.memory.allocate(shape[1:], self.runner.backend.dtype_of(output))
+        shape = (sum(image.tokens for image in images), int(output.shape[-1]))
+        rows = self.runner.memory.allocate(shape, self.runner.backend.dtype_of(output))
         start = 0
         for image in images:
             inputs = image.tower_inputs()

@@ -67,8 +67,10 @@ def _lower(node: ir.Node, edit: Editor, totals: ir.Value) -> list[ir.Value]:
     keys = edit("TensorScatter", key_cache, split_heads(key, kv_heads), write_at)
     values = edit("TensorScatter", value_cache, split_heads(value, kv_heads), write_at)
     # Unlike ONNX's Attention, TRT_Attention does not scale, and ignores a `scale` attribute.
-    assert key_cache.dtype is not None
-    scaled = edit("Mul", split_heads(query, heads), edit.constant(dim**-0.5, key_cache.dtype))
+    # The factor stays fp32, since its rounding error would be the same in every score.
+    wide = edit("Cast", split_heads(query, heads), to=ir.DataType.FLOAT)
+    product = edit("Mul", wide, edit.constant(dim**-0.5, ir.DataType.FLOAT))
+    scaled = edit("Cast", product, to=key_cache.dtype)
     attended = edit(
         "trt::TRT_Attention", scaled, keys, values, None, None, totals, causal_kind="lower_right"
     )

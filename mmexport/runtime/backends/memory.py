@@ -13,7 +13,6 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 Array = NDArray[Any]
 
 
-
 @dataclass(frozen=True)
 class Tensor:
     """A dense view of part of an allocation."""

@@ -1,0 +1,29 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+MODEL := HuggingFaceTB/SmolVLM-256M-Instruct
+BUNDLE := bundles/smolvlm
+PHOTO = $(shell $(BIN)/python -c "import skimage; print(skimage.data_dir)")/chelsea.png
+
+.PHONY: demo test lint
+
+demo: $(BUNDLE)/manifest.json
+	$(BIN)/mmexport run $(BUNDLE) --image "$(PHOTO)" --prompt "Describe this photo in two sentences."
+
+test: lint
+	$(BIN)/pytest
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BUNDLE)/manifest.json: $(INSTALLED)
+	$(BIN)/mmexport build $(MODEL) -o $(BUNDLE) --max-image-tokens 64
+
+# torch is held to the version that the tests and benchmarks were run with.
+$(INSTALLED): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable ".[dev]" torch==2.13.0
+	touch $@

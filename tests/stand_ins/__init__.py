@@ -1,0 +1,1 @@
+"""Strict imitations of the GPU libraries. They compute with ONNX Runtime on the CPU."""

@@ -1,0 +1,49 @@
+"""An ONNX Runtime session on the CUDA provider, as far as IO binding goes."""
+
+import onnx_ir as ir
+
+from tests.stand_ins.graph import Graph
+
+
+class IOBinding:
+    def __init__(self, graph, device):
+        self._graph = graph
+        self._device = device
+        self._bound = {}
+
+    def bind_input(self, name, device_type, device_id, element_type, shape, buffer_ptr):
+        assert name in self._graph.inputs
+        self._bind(name, device_type, device_id, element_type, shape, buffer_ptr)
+
+    def bind_output(self, name, device_type, device_id, element_type, shape, buffer_ptr):
+        assert name in self._graph.outputs
+        self._bind(name, device_type, device_id, element_type, shape, buffer_ptr)
+
+    def _bind(self, name, device_type, device_id, element_type, shape, address):
+        assert (device_type, device_id) == ("cuda", 0)
+        assert ir.DataType(element_type).numpy() == self._graph.dtypes[name]
+        self._bound[name] = (address, shape, self._graph.dtypes[name])
+
+    def _arrays(self):
+        assert set(self._bound) == set(self._graph.dtypes), "a tensor is not bound"
+        return {name: self._device.array_at(*where) for name, where in self._bound.items()}
+
+
+class InferenceSession:
+    def __init__(self, device, path, options, providers):
+        name, settings = providers[0]
+        assert name == "CUDAExecutionProvider"
+        self._providers = [name for name, _ in providers]
+        self._stream = int(settings["user_compute_stream"])
+        self._graph = Graph(path)
+        self._device = device
+
+    def get_providers(self):
+        return self._providers
+
+    def io_binding(self):
+        return IOBinding(self._graph, self._device)
+
+    def run_with_iobinding(self, iobinding):
+        arrays = iobinding._arrays()
+        self._device.enqueue(self._stream, lambda: self._graph.compute_into(arrays))

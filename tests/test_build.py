@@ -1,0 +1,205 @@
+"""What `build` refuses, and what it never harms."""
+
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from mmexport import MMExportError, Pipeline
+from mmexport.export import staging
+from mmexport.export.build import BuildOptions, build
+from mmexport.export.checkpoint import Checkpoint
+from mmexport.export.text_assets import TextAssets
+from mmexport.graphs.families import family_of
+from mmexport.runtime.choices import Precision, Target
+from mmexport.runtime.manifest import Source
+from tests import source_model
+from tests.support import CAT, ask, copy_of, edit_json, error_of, mmexport, photo
+
+EMBEDDING = "model.embed_tokens.weight"
+
+
+def merge_shards(folder, change=lambda tensors: None):
+    tensors = {}
+    for shard in folder.glob("*.safetensors"):
+        tensors |= {name: tensor.clone() for name, tensor in load_file(shard).items()}
+        shard.unlink()
+    (folder / "model.safetensors.index.json").unlink()
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+def first_shard(folder):
+    return min(folder.glob("*.safetensors"))
+
+
+def with_config(change):
+    return lambda folder: edit_json(folder / "config.json", change)
+
+
+def with_text_config(**fields):
+    return with_config(lambda config: config["text_config"].update(fields))
+
+
+def with_tensors(change):
+    return lambda folder: merge_shards(folder, change)
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def build_for_cpu(source, destination, precision=None):
+    return build(
+        Source(model=str(source)), destination, BuildOptions([Target.CPU], precision), print
+    )
+
+
+@pytest.fixture
+def source(checkpoint, tmp_path):
+    return copy_of(checkpoint("qwen2_vl"), tmp_path)
+
+
+@pytest.fixture
+def earlier(bundle, tmp_path):
+    return shutil.copytree(bundle("idefics3").folder, tmp_path / "out" / "bundle")
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (with_config(lambda c: c.update(model_type="llava_next")), "unknown architecture"),
+        (lambda folder: first_shard(folder).unlink(), "missing shard model-00001-of-"),
+        (with_tensors(lambda t: t.pop("model.norm.weight")), "missing tensor model.norm.weight"),
+        (with_tensors(lambda t: t.update(extra=torch.ones(2))), "left-over tensor extra"),
+    ],
+)
+def test_a_bad_checkpoint_gives_one_message_and_spares_the_bundle(source, earlier, damage, message):
+    before = contents(earlier)
+    damage(source)
+    assert message in error_of(mmexport("build", source, "-o", earlier))
+    assert contents(earlier) == before
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda folder: (folder / "config.json").unlink(), "no config.json"),
+        (lambda folder: (folder / "config.json").write_text("{"), "not valid JSON"),
+        (lambda folder: (folder / "processor_config.json").unlink(), "no preprocessor_config"),
+        (lambda folder: (folder / "chat_template.jinja").unlink(), "no chat template"),
+        (lambda folder: (folder / "tokenizer.json").unlink(), "tokenizer"),
+        (lambda f: first_shard(f).write_bytes(first_shard(f).read_bytes()[:-9]), "not a whole"),
+        (with_config(lambda c: c.update(quantization_config={})), "already quantised"),
+        (with_text_config(intermediate_size=100), r"has shape \[112, 96\].*implies \[100, 96\]"),
+        (with_text_config(use_sliding_window=True), "use_sliding_window"),
+        (with_text_config(rope_parameters={"rope_type": "yarn"}), "rope_type is 'yarn'"),
+        (with_text_config(hidden_act="relu2"), "hidden_act"),
+        (with_tensors(lambda t: t.pop("lm_head.weight")), "missing tensor lm_head.weight"),
+        (
+            with_tensors(lambda t: t["visual.merger.ln_q.bias"].fill_(torch.nan)),
+            "ln_q.bias holds NaN",
+        ),
+        (with_tensors(lambda t: t["visual.merger.ln_q.bias"].fill_(1e5)), "beyond fp16"),
+    ],
+)
+def test_what_would_change_the_answers_is_refused(source, earlier, damage, message):
+    before = contents(earlier)
+    damage(source)
+    with pytest.raises(MMExportError, match=message):
+        build_for_cpu(source, earlier, Precision.FP16)
+    assert contents(earlier) == before
+    assert list(earlier.parent.iterdir()) == [earlier]
+
+
+def test_cpu_with_bf16_is_refused(source, tmp_path):
+    with pytest.raises(MMExportError, match="cpu target cannot run bf16"):
+        build_for_cpu(source, tmp_path / "bundle", Precision.BF16)
+
+
+def test_a_folder_that_is_not_a_bundle_is_left_alone(source):
+    (source / "manifest.json").write_text('{"name": "another tool"}')
+    before = contents(source)
+    with pytest.raises(MMExportError, match="is not a bundle"):
+        build_for_cpu(source, source)
+    assert contents(source) == before
+
+
+def test_a_wrong_lowering_fails_the_probes_and_spares_the_bundle(source, earlier, monkeypatch):
+    def lose_the_epsilon(model):
+        for node in model.graph:
+            if node.op_type == "RMSNormalization":
+                node.attributes["epsilon"] = type(node.attributes["epsilon"])(
+                    "epsilon", node.attributes["epsilon"].type, 0.1
+                )
+
+    before = contents(earlier)
+    monkeypatch.setattr("mmexport.export.lowering.fuse_attention", lose_the_epsilon)
+    with pytest.raises(MMExportError, match="discarded, because decoder probe, cpu: FAILED"):
+        build_for_cpu(source, earlier)
+    assert contents(earlier) == before
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_killed_build_spares_the_bundle(source, earlier, number):
+    before = contents(earlier)
+    command = [sys.executable, "-m", "mmexport", "build", source, "-o", earlier]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        assert any("tracing" in line for line in process.stderr)
+        process.send_signal(number)
+    assert process.returncode != 0
+    assert contents(earlier) == before
+    assert list(earlier.parent.glob("**/manifest.json")) == [earlier / "manifest.json"]
+    if number == signal.SIGTERM:
+        assert list(earlier.parent.iterdir()) == [earlier]
+
+
+@pytest.mark.parametrize("can_exchange", [True, False])
+def test_a_finished_folder_replaces_the_old_one_whole(earlier, monkeypatch, can_exchange):
+    if not can_exchange:
+        monkeypatch.setattr(staging, "_exchange", lambda *_: False)
+    with staging.staged(earlier) as folder:
+        (folder / "new").write_bytes(b"1")
+    assert contents(earlier) == {"new": b"1"}
+    assert list(earlier.parent.iterdir()) == [earlier]
+
+
+def test_one_fp32_file_with_newer_names_and_a_stale_tie_flag(source, checkpoint, tmp_path):
+    def rename(tensors):
+        for name in list(tensors):
+            newer = name.replace("model.", "model.language_model.").replace(
+                "visual.", "model.visual."
+            )
+            tensors[newer] = tensors.pop(name).float()
+
+    merge_shards(source, rename)
+    edit_json(source / "config.json", lambda config: config.update(tie_word_embeddings=True))
+    built, _ = build_for_cpu(source, tmp_path / "bundle")
+    messages = ask("Say.", photo(CAT))
+    expected = source_model.answer(checkpoint("qwen2_vl"), messages, 8)
+    assert (
+        Pipeline(built.folder).generate(messages, max_new_tokens=8).token_ids == expected.token_ids
+    )
+
+
+def test_a_stored_copy_of_a_tied_head_is_not_exported(source):
+    merge_shards(source, lambda t: t.update({"lm_head.weight": t[EMBEDDING].clone()}))
+    edit_json(source / "config.json", lambda config: config.update(tie_word_embeddings=True))
+    opened = Checkpoint(source)
+    embed, *_, head = family_of(opened.config)(opened).decoder
+    assert head.weights["tokens.weight"] == embed.weights["tokens.weight"]
+
+
+@pytest.mark.parametrize(("do_sample", "temperature"), [(True, 0.1), (False, 0)])
+def test_sampling_defaults_come_from_the_generation_config(source, do_sample, temperature):
+    settings = {"top_k": 7, "top_p": 0.5, "repetition_penalty": 1.05, "max_new_tokens": 33}
+    stored = settings | {"do_sample": do_sample, "temperature": 0.1, "eos_token_id": [5, 4]}
+    edit_json(source / "generation_config.json", lambda config: config.update(stored))
+    opened = Checkpoint(source)
+    sampling = TextAssets(opened, family_of(opened.config)(opened)).sampling
+    expected = settings | {"temperature": temperature, "end_token_ids": (5, 4)}
+    assert sampling.model_dump(include=set(expected)) == expected

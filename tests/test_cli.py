@@ -1,0 +1,137 @@
+"""The commands, run as a user runs them."""
+
+import json
+import os
+import re
+
+import pytest
+
+from mmexport import Pipeline
+from mmexport.cli import spread_images
+from tests import source_model
+from tests.support import CAT, ROCKET, ask, copy_of, edit_json, error_of, mmexport, photo
+
+
+@pytest.fixture
+def folder(bundle):
+    return bundle("qwen2_vl").folder
+
+
+@pytest.mark.parametrize("command", ["build", "run", "verify", "inspect", "bench"])
+def test_help_has_an_example(command):
+    assert f"Example: mmexport {command}" in mmexport(command, "--help").stdout
+
+
+def test_build_applies_its_limits_and_prints_what_it_made(checkpoint, tmp_path):
+    source, output = checkpoint("idefics3"), tmp_path / "new folder" / "bundle"
+    limits = ["--max-context", 256, "--max-batch", 2, "--max-image-tokens", 9]
+    process = mmexport("build", source, "-o", output, "--target", "cpu", *limits)
+    assert process.returncode == 0, process.stderr
+    assert "max-context 256, max-batch 2, max-image-tokens 9" in process.stdout
+    assert "idefics3, fp32" in process.stdout
+    assert "decoder probe, cpu: passed" in process.stdout
+    assert "tracing the tower" in process.stderr
+    verified = mmexport("verify", output, "--against", source)
+    assert "tokens, cpu: passed" in verified.stdout
+    assert Pipeline(output).generate(ask("", CAT), max_new_tokens=1).image_sizes == [(64, 64)]
+
+
+def test_run_streams_the_text_that_json_reports(folder, checkpoint):
+    arguments = ["run", folder, "--image", CAT, ROCKET, "--prompt", "Say.", "--system", "Be brief."]
+    arguments += ["--max-new-tokens", 10, "--target", "cpu"]
+    result = json.loads(mmexport(*arguments, "--json").stdout)
+    system = {"role": "system", "content": [{"type": "text", "text": "Be brief."}]}
+    messages = [system, *ask("Say.", photo(CAT), photo(ROCKET))]
+    expected = source_model.answer(checkpoint("qwen2_vl"), messages, 10)
+    assert result["token_ids"] == expected.token_ids
+    assert (result["prompt_tokens"], result["finish_reason"]) == (
+        len(expected.prompt_ids),
+        "length",
+    )
+    assert result["first_token_seconds"] > 0 < result["decode_tokens_per_second"]
+    streamed = mmexport(*arguments)
+    assert streamed.stdout.splitlines() == f"{result['text']}\n".splitlines()
+    assert "cut off" in streamed.stderr
+
+
+def test_run_passes_on_every_sampling_option(folder):
+    settings = {"temperature": 1.5, "top_k": 30, "top_p": 0.9, "repetition_penalty": 1.2, "seed": 4}
+    settings |= {"max_new_tokens": 40, "stop": "e"}
+    options = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+    process = mmexport("run", folder, "--prompt", "Say.", "--target", "cpu", "--json", *options)
+    expected = Pipeline(folder, target="cpu").generate(ask("Say."), **settings)
+    assert json.loads(process.stdout)["token_ids"] == expected.token_ids
+
+
+def test_run_builds_a_checkpoint_once_until_it_changes(checkpoint, tmp_path):
+    source = copy_of(checkpoint("idefics3"), tmp_path)
+    environment = os.environ | {"MMEXPORT_CACHE": str(tmp_path / "cache")}
+
+    def run():
+        arguments = ["--prompt", "Say.", "--max-new-tokens", 5, "--target", "cpu", "--json"]
+        return mmexport("run", source, *arguments, env=environment)
+
+    first, second = run(), run()
+    expected = source_model.answer(checkpoint("idefics3"), ask("Say."), 5).token_ids
+    assert (
+        json.loads(first.stdout)["token_ids"] == json.loads(second.stdout)["token_ids"] == expected
+    )
+    assert "tracing" in first.stderr
+    assert "tracing" not in second.stderr
+    edit_json(source / "config.json", lambda config: config.update(model_type="changed"))
+    assert "unknown architecture" in error_of(run())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--prompt", "~" * 800], r"prompt has 8\d\d tokens, this bundle holds 700"),
+        (["--prompt", "x", "--image", __file__], r"cannot read image .*test_cli.py"),
+        (["--prompt", "x", "--image", "missing.png"], r"missing.png: No such file"),
+        (["--prompt", "x", "--top-p", 2], "top_p is 2.0"),
+    ],
+)
+def test_bad_input_gives_one_message(folder, arguments, message):
+    process = mmexport("run", folder, *arguments)
+    assert re.search(message, error_of(process))
+    assert process.stdout == ""
+
+
+def test_a_path_that_is_nothing_is_named(tmp_path):
+    assert "neither a folder nor a hub id" in error_of(
+        mmexport("run", tmp_path / "x", "--prompt", "x")
+    )
+    assert "is not a bundle" in error_of(mmexport("inspect", tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("typed", "parsed"),
+    [
+        ("run b --image x y z --json", "run b --image x --image y --image z --json"),
+        ("run --image x . --prompt p", "run --image x . --prompt p"),
+        ("run b --prompt p --image x --image y", "run b --prompt p --image x --image y"),
+    ],
+)
+def test_image_takes_several_files(typed, parsed):
+    assert spread_images(typed.split()) == parsed.split()
+
+
+def test_inspect_shows_shapes_limits_engines_and_memory(folder):
+    output = mmexport("inspect", folder).stdout
+    assert "max-context 700, max-batch 3, max-image-tokens 40" in output
+    assert "past_key.0 to past_key.2: float32 [batch, 1, context, 32]" in output
+    assert "decoder.tensorrt-rtx.engine" in output
+    cache_bytes = 3 * 2 * 3 * 1 * 704 * 32 * 4  # layers, K and V, slots, heads, rows, dim, fp32
+    assert f"KV cache {cache_bytes / 1e6:.1f} MB" in output
+
+
+def test_bench_measures_both_sides_on_the_same_work(folder):
+    arguments = ["bench", folder, "--baseline", "transformers", "--target", "cpu", "--runs", 1]
+    report = json.loads(mmexport(*arguments, "--max-new-tokens", 6, "--json").stdout)
+    assert report["same_tokens"] is True
+    assert report["new_tokens"] == 6
+    ours, theirs = (
+        report[name]["decode_tokens_per_second"] for name in ("mmexport", "transformers")
+    )
+    assert report["speedup"]["decode"] == pytest.approx(ours / theirs)
+    assert "tok/s" in mmexport("bench", folder, "--runs", 1).stdout

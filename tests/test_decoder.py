@@ -1,0 +1,69 @@
+"""The decoder's other outputs, and its cache."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from transformers import RepetitionPenaltyLogitsProcessor
+
+from mmexport.runtime.messages import read_messages
+from tests.executions import CPU
+from tests.support import CAT, FAMILIES, ROCKET, ask, photo
+
+
+def prompt_of(model, *question):
+    return model.prompter(read_messages(ask(*question)))
+
+
+@pytest.mark.parametrize("penalty", [0.7, 1.3])
+def test_candidates_and_normaliser_follow_the_penalty(load, penalty):
+    model = load("qwen2_vl", CPU)
+    prompt = prompt_of(model, "Describe the picture.")
+    model.decoder.prefill(prompt, None)
+    model.decoder.prefill(prompt, None, penalty)
+    plain, penalised = model.decoder.decode([7, 7])
+
+    seen = torch.tensor([[*prompt.token_ids.tolist(), 7]])
+    scores = RepetitionPenaltyLogitsProcessor(penalty)(seen, torch.tensor(plain.logits())[None])[0]
+    np.testing.assert_allclose(penalised.logits(), scores, atol=1e-5)
+    assert penalised.top_ids.tolist() == scores.topk(64).indices.tolist()
+    np.testing.assert_allclose(penalised.top_logits, scores.topk(64).values, atol=1e-5)
+    assert penalised.log_sum_exp == pytest.approx(scores.logsumexp(0).item(), abs=1e-5)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_cached_decoding_equals_a_full_recompute(load, family):
+    model = load(family, CPU)
+    prompt = prompt_of(model, "What differs?", photo(CAT, (200, 90)))
+    media = model.tower.encode(prompt.images)
+    model.decoder.prefill(prompt, media)
+    cached = [model.decoder.decode([token])[0].logits() for token in (5, 6, 7)][-1]
+
+    following = prompt.positions[:, -1:] + np.arange(1, 4)
+    longer = replace(
+        prompt,
+        token_ids=np.append(prompt.token_ids, [5, 6, 7]),
+        merge_index=np.append(prompt.merge_index, [-1] * 3),
+        positions=np.hstack([prompt.positions, following]),
+    )
+    CPU.assert_close(cached, model.decoder.prefill(longer, media).logits())
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_one_image_does_not_change_another(load, family):
+    model = load(family, CPU)
+    (first,) = prompt_of(model, "", CAT).images
+    (second,) = prompt_of(model, "", ROCKET).images
+    (alone,) = model.memory.read(model.tower.encode([first]))
+    (after,) = model.memory.read(model.tower.encode([second, first]))
+    np.testing.assert_array_equal(after[second.tokens :], alone)
+
+
+def test_a_full_slot_is_not_written_past(load):
+    model = load("qwen2_vl", CPU)
+    filler = 699 - len(prompt_of(model, ""))
+    model.decoder.prefill(prompt_of(model, "~" * filler), None)
+    assert model.decoder.decode([1])[0].finite
+    with pytest.raises(ValueError, match="already holds 700 rows"):
+        model.decoder.decode([1])

@@ -1,0 +1,58 @@
+"""SmolVLM-256M's trained weights, from the hub."""
+
+import json
+
+import pytest
+
+from mmexport import Pipeline
+from tests import source_model
+from tests.checkpoints import SMOLVLM
+from tests.support import PHOTOS, ask, mmexport, photo
+
+
+@pytest.fixture(scope="module")
+def smolvlm(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("smolvlm") / "bundle"
+    built = mmexport("build", SMOLVLM, "-o", folder, "--target", "cpu", "--revision", "main")
+    assert built.returncode == 0, built.stderr
+    return folder
+
+
+@pytest.fixture(scope="module")
+def pipeline(smolvlm):
+    return Pipeline(smolvlm)
+
+
+@pytest.mark.parametrize(
+    ("image", "resized"),
+    [
+        pytest.param(photo(PHOTOS / "chelsea.png"), (2048, 1536), id="landscape"),
+        pytest.param(photo(PHOTOS / "page.png"), (2048, 1024), id="wide"),
+        pytest.param(
+            photo(PHOTOS / "astronaut.png").crop((120, 0, 330, 512)), (1024, 2048), id="tall"
+        ),
+    ],
+)
+def test_greedy_tokens_equal_transformers_with_tiling(pipeline, image, resized):
+    messages = ask("Describe this image in detail.", image)
+    expected = source_model.answer(SMOLVLM, messages, 40)
+    result = pipeline.generate(messages, max_new_tokens=40, temperature=0)
+    assert result.image_sizes == [resized]
+    assert result.prompt_tokens == len(expected.prompt_ids)
+    assert result.token_ids == expected.token_ids
+
+
+def test_command_line_answers_text_as_transformers_does(smolvlm):
+    question = "What is 12 + 30?\n\n1. Answer briefly."
+    expected = source_model.answer(SMOLVLM, ask(question), 48)
+    run = mmexport("run", smolvlm, "--prompt", question, "--max-new-tokens", 48, "--json")
+    result = json.loads(run.stdout)
+    assert result["token_ids"] == expected.token_ids
+    tokenizer = source_model.processor_of(SMOLVLM).tokenizer
+    assert result["text"] == tokenizer.decode(expected.token_ids, skip_special_tokens=True)
+
+
+def test_source_is_pinned_to_a_commit(smolvlm):
+    source = json.loads((smolvlm / "manifest.json").read_bytes())["source"]
+    assert source["model"] == SMOLVLM
+    assert len(source["revision"]) == 40

@@ -1,0 +1,114 @@
+"""`mmexport verify` passes a good bundle, and names the first bad stage of any other."""
+
+import numpy as np
+import onnxruntime
+import pytest
+from polygraphy.json import load_json
+
+from mmexport.export.compare import compare
+from mmexport.export.verify import check_probes
+from mmexport.runtime.backends import unusable_reason
+from mmexport.runtime.bundle import Bundle
+from mmexport.runtime.choices import Target
+from mmexport.runtime.comparison import Verdict, relative_error
+from mmexport.runtime.decoder import DecoderRunner
+from mmexport.runtime.manifest import Source
+from mmexport.runtime.messages import read_messages
+from tests.support import (
+    CAT,
+    FAMILIES,
+    ROCKET,
+    ask,
+    copy_of,
+    edit_json,
+    error_of,
+    mmexport,
+    overwrite_weight,
+)
+
+
+def checks_against(folder, checkpoint):
+    turns = read_messages(ask("What differs?", CAT, ROCKET))
+    return compare(Bundle.open(folder), Source(model=str(checkpoint)), turns, 8, [Target.CPU])
+
+
+def in_manifest(change):
+    return lambda folder: edit_json(folder / "manifest.json", change)
+
+
+def scaled(component, name, factor):
+    return lambda folder: overwrite_weight(folder, component, name, lambda values: values * factor)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_good_bundle_passes_every_stage(bundle, checkpoint, family):
+    arguments = ["--against", checkpoint(family), "--image", CAT, ROCKET, "--prompt", "Say."]
+    process = mmexport("verify", bundle(family).folder, *arguments)
+    assert process.returncode == 0, process.stderr
+    stages = ["tower probe, cpu", "decoder probe, cpu", "pixels", "prompt"]
+    for stage in [*stages, "tower rows, cpu", "logits, cpu", "tokens, cpu"]:
+        assert f"{stage}: passed" in process.stdout
+
+
+def test_what_could_not_run_is_never_called_passed(bundle):
+    if not unusable_reason(Target.TENSORRT_RTX):
+        pytest.skip("this machine has a GPU")
+    checks = check_probes(bundle("qwen2_vl", "bf16"), [Target.TENSORRT_RTX])
+    assert {check.subject: check.verdict for check in checks} == {
+        "tower probe, tensorrt-rtx": Verdict.NOT_EXECUTED,
+        "decoder probe, tensorrt-rtx": Verdict.NOT_EXECUTED,
+        "tower probe, tensorrt-rtx graph on the CPU": Verdict.PASSED,
+        "decoder probe, tensorrt-rtx graph on the CPU": Verdict.PASSED,
+    }
+
+
+@pytest.mark.parametrize(
+    ("damage", "stage"),
+    [
+        (in_manifest(lambda m: m["image"]["pixels"].update(resample=2)), "pixels"),
+        (in_manifest(lambda m: m["image"].update(min_pixels=1, max_pixels=10**6)), "pixels"),
+        (
+            in_manifest(lambda m: m["prompt"].update(template=" " + m["prompt"]["template"] + "x")),
+            "prompt",
+        ),
+        (scaled("tower", "merger.mlp.2.weight", 1.01), "tower rows, cpu"),
+        (scaled("tower", "merger.mlp.2.weight", np.nan), "tower rows, cpu"),
+        (scaled("decoder", "lm_head", 1.01), "logits, cpu"),
+        (in_manifest(lambda m: m["positions"]["rotary"]["axes"].reverse()), "logits, cpu"),
+    ],
+)
+def test_the_first_stage_that_differs_is_found(bundle, checkpoint, tmp_path, damage, stage):
+    folder = copy_of(bundle("qwen2_vl").folder, tmp_path)
+    damage(folder)
+    first = next(check for check in checks_against(folder, checkpoint("qwen2_vl")) if check.failed)
+    assert first.subject == stage
+    assert first.inputs
+
+
+def test_a_fault_in_decoding_alone_is_found_in_the_tokens(bundle, checkpoint, monkeypatch):
+    decode = DecoderRunner.decode
+    monkeypatch.setattr(DecoderRunner, "decode", lambda self, ids: decode(self, [ids[0] + 1]))
+    checks = checks_against(bundle("qwen2_vl").folder, checkpoint("qwen2_vl"))
+    assert [check.subject for check in checks if check.failed] == ["tokens, cpu"]
+
+
+@pytest.mark.parametrize(
+    ("component", "weight"),
+    [("tower", "blocks.1.attn.proj.weight"), ("decoder", "1.mlp.down_proj")],
+)
+def test_a_failed_probe_exits_and_saves_inputs_that_run(bundle, tmp_path, component, weight):
+    folder = copy_of(bundle("qwen2_vl").folder, tmp_path)
+    scaled(component, weight, 1.1)(folder)
+    saved = tmp_path / "inputs.json"
+    process = mmexport("verify", folder, "--target", "cpu", "--save-inputs", saved)
+    assert f"first stage that differs is {component} probe, cpu" in error_of(process)
+    (inputs,) = load_json(str(saved))
+    session = onnxruntime.InferenceSession(folder / f"{component}.cpu.onnx")
+    assert session.run(["finite"], dict(inputs))[0].all()
+
+
+def test_error_sees_scale_single_rows_and_nans():
+    rows = np.random.default_rng(0).normal(size=(1000, 8))
+    assert relative_error(rows * 1.5, rows) == pytest.approx(0.5)
+    assert relative_error(np.vstack([rows[1:2], rows[1:]]), rows) > 0.5
+    assert relative_error(rows * np.nan, rows) == relative_error(rows[1:], rows) == np.inf
