@@ -8,14 +8,15 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
-QWEN_TOKENS = [
-    f"<|{name}|>"
-    for name in ["endoftext", "im_start", "im_end", "object_ref_start", "object_ref_end", "box_start", "box_end", "vision_start", "vision_end", "image_pad", "video_pad"]
+QWEN_TOKENS = ["<|endoftext|>", "<|image_pad|>", "<|video_pad|>"] + [
+    f"<|{name}_{end}|>"
+    for name in ("im", "object_ref", "box", "vision")
+    for end in ("start", "end")
 ]
 QWEN_TEMPLATE = (
     "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{% for part in turn.content %}"
     "{{ part.text if part.type == 'text' else '<|vision_start|><|image_pad|><|vision_end|>' }}"
-    "{% endfor %}<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
+    "{% endfor %}<|im_end|>\n{% endfor %}{{ '<|im_start|>assistant\n' }}"
 )
 # Only some tile names are tokens, since in SmolVLM's larger size none are.
 SMOL_TOKENS = [
@@ -74,13 +75,13 @@ def qwen2_vl(folder, text=(), vision=(), max_pixels=40 * 28 * 28, tied=False):
         "hidden_size": 96,
         "intermediate_size": 112,
         "num_hidden_layers": 3,
-        "num_attention_heads": 3,
-        "num_key_value_heads": 1,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
         "rms_norm_eps": 1e-6,
         "bos_token_id": None,
         "eos_token_id": None,
         # A low base, so that every axis affects the result.
-        "rope_parameters": {"rope_type": "default", "rope_theta": 50, "mrope_section": [6, 4, 6]},
+        "rope_parameters": {"rope_type": "default", "rope_theta": 50, "mrope_section": [3, 2, 3]},
     } | dict(text)
     vision = {"depth": 2, "embed_dim": 64, "num_heads": 2, "mlp_ratio": 2} | dict(vision)
     config = transformers.Qwen2VLConfig(
@@ -102,31 +103,34 @@ def qwen2_vl(folder, text=(), vision=(), max_pixels=40 * 28 * 28, tied=False):
     return folder
 
 
-def idefics3(folder):
+def idefics3(folder, text=(), vision=(), scale_factor=2, tiles_across=3):
     """As in the larger SmolVLM, the patch size does not divide the tile."""
     tokenizer = byte_level_tokenizer(SMOL_TOKENS)
+    text = {
+        "model_type": "llama",
+        "vocab_size": 310,
+        "hidden_size": 72,
+        "intermediate_size": 104,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 16,
+        "max_position_embeddings": 8192,
+        "pad_token_id": None,
+    } | dict(text)
+    vision = {
+        "hidden_size": 48,
+        "intermediate_size": 80,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 3,
+        "image_size": 64,
+        "patch_size": 10,
+    } | dict(vision)
+    tile = vision["image_size"]
     config = transformers.Idefics3Config(
-        text_config={
-            "model_type": "llama",
-            "vocab_size": 310,
-            "hidden_size": 72,
-            "intermediate_size": 104,
-            "num_hidden_layers": 2,
-            "num_attention_heads": 4,
-            "num_key_value_heads": 2,
-            "head_dim": 16,
-            "max_position_embeddings": 4096,
-            "pad_token_id": None,
-        },
-        vision_config={
-            "hidden_size": 48,
-            "intermediate_size": 80,
-            "num_hidden_layers": 2,
-            "num_attention_heads": 3,
-            "image_size": 64,
-            "patch_size": 10,
-        },
-        scale_factor=2,
+        text_config=text,
+        vision_config=vision,
+        scale_factor=scale_factor,
         image_token_id=tokenizer.token_to_id("<image>"),
         pad_token_id=None,
     )
@@ -134,8 +138,48 @@ def idefics3(folder):
     _save(model_class, config, folder, tokenizer, "<end_of_utterance>", SMOL_TEMPLATE)
     image_processor = {
         "image_processor_type": "Idefics3ImageProcessor",
-        "size": {"longest_edge": 192},
-        "max_image_size": {"longest_edge": 64},
+        "size": {"longest_edge": tiles_across * tile},
+        "max_image_size": {"longest_edge": tile},
     }
-    _write_processor(folder, image_processor=image_processor, image_seq_len=9)
+    tokens = (tile // vision["patch_size"] // scale_factor) ** 2
+    _write_processor(folder, image_processor=image_processor, image_seq_len=tokens)
     return folder
+
+
+def qwen2_vl_2b_widths(folder):
+    text = {
+        "vocab_size": 151936,
+        "hidden_size": 1536,
+        "intermediate_size": 8960,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 12,
+        "num_key_value_heads": 2,
+        "rope_parameters": {
+            "rope_type": "default",
+            "rope_theta": 1e6,
+            "mrope_section": [16, 24, 24],
+        },
+    }
+    vision = {"embed_dim": 1280, "num_heads": 16, "mlp_ratio": 4}
+    return qwen2_vl(folder, text, vision, max_pixels=12845056, tied=True)
+
+
+def smolvlm_256m_widths(folder):
+    text = {
+        "vocab_size": 49280,
+        "hidden_size": 576,
+        "intermediate_size": 1536,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 9,
+        "num_key_value_heads": 3,
+        "head_dim": 64,
+    }
+    vision = {
+        "hidden_size": 768,
+        "intermediate_size": 3072,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 12,
+        "image_size": 512,
+        "patch_size": 16,
+    }
+    return idefics3(folder, text, vision, scale_factor=4, tiles_across=4)

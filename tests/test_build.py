@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 
+import onnx_ir as ir
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -105,6 +106,10 @@ def test_a_bad_checkpoint_gives_one_message_and_spares_the_bundle(source, earlie
             "ln_q.bias holds NaN",
         ),
         (with_tensors(lambda t: t["visual.merger.ln_q.bias"].fill_(1e5)), "beyond fp16"),
+        (
+            with_tensors(lambda t: t["visual.blocks.0.norm2.weight"].fill_(6e4)),
+            "tower produced NaN",
+        ),
     ],
 )
 def test_what_would_change_the_answers_is_refused(source, earlier, damage, message):
@@ -133,9 +138,7 @@ def test_a_wrong_lowering_fails_the_probes_and_spares_the_bundle(source, earlier
     def lose_the_epsilon(model):
         for node in model.graph:
             if node.op_type == "RMSNormalization":
-                node.attributes["epsilon"] = type(node.attributes["epsilon"])(
-                    "epsilon", node.attributes["epsilon"].type, 0.1
-                )
+                node.attributes["epsilon"] = ir.AttrFloat32("epsilon", 0.1)
 
     before = contents(earlier)
     monkeypatch.setattr("mmexport.export.lowering.fuse_attention", lose_the_epsilon)

@@ -119,9 +119,9 @@ def test_image_takes_several_files(typed, parsed):
 def test_inspect_shows_shapes_limits_engines_and_memory(folder):
     output = mmexport("inspect", folder).stdout
     assert "max-context 700, max-batch 3, max-image-tokens 40" in output
-    assert "past_key.0 to past_key.2: float32 [batch, 1, context, 32]" in output
+    assert "past_key.0 to past_key.2: float32 [batch, 2, context, 16]" in output
     assert "decoder.tensorrt-rtx.engine" in output
-    cache_bytes = 3 * 2 * 3 * 1 * 704 * 32 * 4  # layers, K and V, slots, heads, rows, dim, fp32
+    cache_bytes = 3 * 2 * 3 * 2 * 704 * 16 * 4  # layers, K and V, slots, heads, rows, dim, fp32
     assert f"KV cache {cache_bytes / 1e6:.1f} MB" in output
 
 

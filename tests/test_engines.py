@@ -15,7 +15,6 @@ from mmexport.runtime.choices import Precision, Target
 from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.manifest import Source
 from mmexport.runtime.summary import describe
-from tests import checkpoints
 from tests.executions import PRECISIONS
 from tests.support import FAMILIES, copy_of
 
@@ -47,35 +46,13 @@ def test_every_component_gets_an_engine(bundle, family, precision):
         assert engine.fused_attention == (precision != "fp32")
 
 
-@pytest.fixture(scope="module")
-def real_widths(tmp_path_factory):
-    """SmolVLM-256M itself, and Qwen2-VL-2B's published sizes with two layers."""
-    text = {
-        "vocab_size": 151936,
-        "hidden_size": 1536,
-        "intermediate_size": 8960,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 12,
-        "num_key_value_heads": 2,
-        "rope_parameters": {
-            "rope_type": "default",
-            "rope_theta": 1e6,
-            "mrope_section": [16, 24, 24],
-        },
-    }
-    vision = {"embed_dim": 1280, "num_heads": 16, "mlp_ratio": 4}
-    folder = tmp_path_factory.mktemp("qwen2b")
-    checkpoints.qwen2_vl(folder, text, vision, max_pixels=12845056, tied=True)
-    return {"idefics3": checkpoints.SMOLVLM, "qwen2_vl": str(folder)}
-
-
 @pytest.mark.parametrize("precision", [Precision.FP16, Precision.BF16])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("widths", ["smolvlm_256m_widths", "qwen2_vl_2b_widths"])
 def test_at_real_widths_weights_are_stored_once_and_decode_memory_is_flat(
-    real_widths, tmp_path, family, precision
+    checkpoint, tmp_path, widths, precision
 ):
     options = BuildOptions([RTX], precision, WantedLimits())
-    built, _ = build(Source(model=real_widths[family]), tmp_path / "bundle", options, print)
+    built, _ = build(Source(model=str(checkpoint(widths))), tmp_path / "bundle", options, print)
     for component in built.manifest.components:
         engine = engine_of(component)
         assert engine.fused_attention

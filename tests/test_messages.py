@@ -92,7 +92,7 @@ def test_transparency_is_white_and_deep_grey_is_scaled(encoded, colour):
         (with_part({"type": "image"}), "holds no image"),
         (with_part({"image": "missing.png"}), "image missing.png: No such file"),
         (with_part({"image": b"text"}), "not in a known image format"),
-        (with_part({"image": CAT.read_bytes()[:5000]}), "truncated"),
+        (with_part({"image": CAT.read_bytes()[:5000]}), "Truncated"),
         (with_part({"image": np.zeros((3, 8, 8), np.uint8)}), r"not uint8 \(height, width, 3\)"),
         (with_part({"image": np.zeros((8, 8, 3))}), "float64"),
         (with_part({"image": np.zeros((0, 8, 3), np.uint8)}), "no pixels"),

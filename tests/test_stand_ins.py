@@ -24,6 +24,13 @@ import importlib, json, operator, sys
 module = importlib.import_module(sys.argv[1])
 print(json.dumps({name: operator.attrgetter(name)(module).__doc__ for name in sys.argv[2:]}))
 """
+LINKED_FUNCTIONS = [
+    *(f"create{kind}_INTERNAL" for kind in ("InferBuilder", "InferRefitter", "InferRuntime")),
+    *(f"createNvOnnx{kind}_INTERNAL" for kind in ("Parser", "ParserRefitter")),
+    *("getBuilderPluginRegistry", "getNvOnnxParserVersion", "getPluginRegistry"),
+    "initLibNvInferPlugins",
+]
+EMPTY_LIBRARY = "".join(f"long {name}(void) {{ return 0; }}" for name in LINKED_FUNCTIONS).encode()
 USED_BY_THE_BUILDER = [
     "LayerType.ATTENTION_INPUT",
     "IAttentionInputLayer.attention",
@@ -49,12 +56,13 @@ def real_docstrings(request, tmp_path):
             pytest.skip("needs tensorrt-cu13-bindings and a C compiler")
         for name in ("nvinfer", "nvinfer_plugin", "nvonnxparser"):
             output = tmp_path / f"lib{name}.so.11"
-            subprocess.run(["cc", "-shared", "-xc", os.devnull, "-o", output], check=True)
+            subprocess.run(
+                ["cc", "-shared", "-xc", "-", "-o", output], input=EMPTY_LIBRARY, check=True
+            )
         environment["LD_LIBRARY_PATH"] = str(tmp_path)
 
     def read(names):
-        lazily = "import os, sys; sys.setdlopenflags(os.RTLD_LAZY)"
-        command = [sys.executable, "-c", lazily + DOCSTRINGS, request.param, *names]
+        command = [sys.executable, "-c", DOCSTRINGS, request.param, *names]
         process = subprocess.run(command, capture_output=True, text=True, env=environment)
         assert process.returncode == 0, process.stderr
         return json.loads(process.stdout)

@@ -10,7 +10,7 @@ from mmexport.export.verify import check_probes
 from mmexport.runtime.backends import unusable_reason
 from mmexport.runtime.bundle import Bundle
 from mmexport.runtime.choices import Target
-from mmexport.runtime.comparison import Verdict, relative_error
+from mmexport.runtime.comparison import Verdict, relative_error, tolerance_for
 from mmexport.runtime.decoder import DecoderRunner
 from mmexport.runtime.manifest import Source
 from mmexport.runtime.messages import read_messages
@@ -112,3 +112,22 @@ def test_error_sees_scale_single_rows_and_nans():
     assert relative_error(rows * 1.5, rows) == pytest.approx(0.5)
     assert relative_error(np.vstack([rows[1:2], rows[1:]]), rows) > 0.5
     assert relative_error(rows * np.nan, rows) == relative_error(rows[1:], rows) == np.inf
+
+
+@pytest.mark.parametrize(("precision", "unit"), [("fp16", 2**-11), ("bf16", 2**-8)])
+def test_a_16_bit_build_measures_its_rounding(bundle, precision, unit):
+    for _, stage in bundle("qwen2_vl", precision).manifest.stages:
+        assert unit / 2 < stage.rounding_error < 10 * unit
+
+
+@pytest.mark.parametrize(
+    ("dtype", "measured", "tolerance"),
+    [
+        ("float32", 0.1, 1e-3),
+        ("bfloat16", 0.001, 0.05),
+        ("bfloat16", 0.05, 0.2),
+        ("float16", 9, 0.5),
+    ],
+)
+def test_tolerance_follows_the_measured_rounding_within_bounds(dtype, measured, tolerance):
+    assert tolerance_for(dtype, measured) == tolerance

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -54,7 +55,7 @@ def build(
     with staged(destination) as workspace:
         bundle = Bundle(workspace, manifest)
         text.tokenizer.save(str(workspace / TOKENIZER_FILE), pretty=False)
-        _export(bundle, definition, checkpoint, progress)
+        bundle = _export(bundle, definition, checkpoint, progress)
         for target in targets:
             progress(f"lowering for {target}")
             bundle = add_target(bundle, target, progress)
@@ -107,7 +108,7 @@ def _plan(
 
 def _export(
     bundle: Bundle, definition: ModelDefinition, checkpoint: Checkpoint, progress: Progress
-) -> None:
+) -> Bundle:
     """Writes all that needs torch: weights, portable graphs and probes."""
     precision = bundle.manifest.precision
     steps = {"tower": definition.tower, "decoder": definition.decoder}
@@ -120,4 +121,4 @@ def _export(
             model = assemble(stage, steps[stage.name], store.tensors, precision)
             ir.save(model, bundle.folder / stage.portable_graph)
     progress("recording probes")
-    record_probes(bundle, TorchBackend(steps, store.read))
+    return record_probes(bundle, partial(TorchBackend, steps, store.read))

@@ -80,7 +80,7 @@ def _check_prompt(prompt: Prompt, expected: Trace) -> Check:
 
 def _check_graphs(model: LoadedModel, prompt: Prompt, expected: Trace) -> Iterator[Check]:
     decoder = model.decoder
-    tolerance = tolerance_of(decoder.runner)
+    tolerance = tolerance_of(model.tower.runner, decoder.runner)
     media = model.tower.encode(prompt.images, require_finite=False)
     if media is None:
         yield Check("tower rows", Verdict.NOT_EXECUTED, "the request has no image")

@@ -1,5 +1,7 @@
 """Makes up each stage's probe inputs, and records what a reference backend computes from them."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from mmexport.export.sample import sample_image
@@ -7,29 +9,46 @@ from mmexport.runtime import decoder, tower
 from mmexport.runtime.backends.interface import Backend
 from mmexport.runtime.backends.memory import Array
 from mmexport.runtime.bundle import Bundle
+from mmexport.runtime.choices import Precision
+from mmexport.runtime.errors import non_finite_error
 from mmexport.runtime.manifest import Manifest, Tiles
 from mmexport.runtime.media import patches, plan_image
 from mmexport.runtime.positions import RotaryAngles
-from mmexport.runtime.probes import Call, play, save_probe, stage_runner
+from mmexport.runtime.probes import Call, output_errors, play, save_probe, stage_runner
+from mmexport.runtime.runner import Runner
 
 # A first chunk, a chunk with a past, and a decode step: each takes its own path in a kernel.
 _DECODER_CALLS = ((decoder.PREFILL, 7), (decoder.PREFILL, 4), (decoder.DECODE, 1))
 _MEDIA_ROWS = 3
 
 
-def record_probes(bundle: Bundle, reference: Backend) -> None:
-    manifest = bundle.manifest
+def record_probes(bundle: Bundle, reference: Callable[[Precision], Backend]) -> Bundle:
+    """Outputs are computed in fp32. A 16-bit run then shows how far a correct engine may stray."""
+    manifest, precision = bundle.manifest, bundle.manifest.precision
     calls = _tower_calls(manifest)
-    for component in manifest.components:
-        (stage,) = component.stages
-        if component is manifest.decoder:  # real tower rows have the scale that it expects
+    for component, stage in bundle.manifest.stages:
+        if component is bundle.manifest.decoder:  # real tower rows have the scale that it expects
             calls = _decoder_calls(manifest, calls[0].arrays["media_rows"][0])
-        outputs = play(stage_runner(reference, bundle, component, stage), calls)
+        exact = stage_runner(reference(Precision.FP32), bundle, component, stage)
         calls = [
-            Call(call.profile, call.arrays | found)
-            for call, found in zip(calls, outputs, strict=True)
+            Call(call.profile, call.arrays | outputs)
+            for call, outputs in zip(calls, play(exact, calls), strict=True)
         ]
         save_probe(bundle.folder / stage.probe, calls)
+        if precision != Precision.FP32:
+            rounded = stage_runner(reference(precision), bundle, component, stage)
+            manifest = manifest.with_stage(stage, rounding_error=_worst_error(rounded, calls))
+    return Bundle(bundle.folder, manifest)
+
+
+def _worst_error(runner: Runner, calls: list[Call]) -> float:
+    worst = max(
+        max(output_errors(outputs, call.arrays).values())
+        for call, outputs in zip(calls, play(runner, calls), strict=True)
+    )
+    if not np.isfinite(worst):  # ONNX Runtime's CPU provider would hide this
+        raise non_finite_error(runner.component.name)
+    return worst
 
 
 def _tower_calls(manifest: Manifest) -> list[Call]:

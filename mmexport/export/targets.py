@@ -33,14 +33,11 @@ def choose_targets(wanted: Sequence[Target], precision: Precision | None) -> lis
 
 
 def add_target(bundle: Bundle, target: Target, progress: Progress) -> Bundle:
-    components = {}
-    for component in bundle.manifest.components:
-        stages = []
-        for stage in component.stages:
-            artifacts = _build_stage(bundle, component, stage, target, progress)
-            stages.append(stage.model_copy(update={"targets": stage.targets | {target: artifacts}}))
-        components[component.name] = component.model_copy(update={"stages": tuple(stages)})
-    return Bundle(bundle.folder, bundle.manifest.model_copy(update=components))
+    manifest = bundle.manifest
+    for component, stage in bundle.manifest.stages:
+        artifacts = _build_stage(bundle, component, stage, target, progress)
+        manifest = manifest.with_stage(stage, targets=stage.targets | {target: artifacts})
+    return Bundle(bundle.folder, manifest)
 
 
 def _build_stage(

@@ -36,15 +36,12 @@ def backends_to_check(target: Target) -> Iterator[tuple[str, Backend | str]]:
 def check_probes(bundle: Bundle, targets: Sequence[Target]) -> Iterator[Check]:
     for target in targets:
         for label, backend in backends_to_check(target):
-            for component in bundle.manifest.components:
-                for stage in component.stages:
-                    subject = f"{stage.name} probe, {label}"
-                    if isinstance(backend, str):
-                        yield Check(subject, Verdict.NOT_EXECUTED, backend)
-                    else:
-                        yield replay(
-                            stage_runner(backend, bundle, component, stage), bundle, subject
-                        )
+            for component, stage in bundle.manifest.stages:
+                subject = f"{stage.name} probe, {label}"
+                if isinstance(backend, str):
+                    yield Check(subject, Verdict.NOT_EXECUTED, backend)
+                else:
+                    yield replay(stage_runner(backend, bundle, component, stage), bundle, subject)
 
 
 def report(checks: Iterable[Check], inputs_file: Path | None) -> None:

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from mmexport.graphs.blocks import Step, Weight
 from mmexport.runtime.backends.interface import Backend, Program
@@ -24,6 +26,20 @@ def torch_dtype(name: str) -> torch.dtype:
 def _as_torch(tensor: Tensor) -> torch.Tensor:
     raw = torch.from_numpy(host_view(tensor).view(np.uint8))  # torch takes no numpy bfloat16
     return raw.view(torch_dtype(tensor.dtype.name))
+
+
+class _AccumulateInFp32(TorchFunctionMode):
+    """Matmuls as a GPU does them. The CPU's own 16-bit ones are also far slower."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in (
+            torch.Tensor.matmul,
+            functional.linear,
+            functional.scaled_dot_product_attention,
+        ):
+            return func(*args, **kwargs or {})
+        wide = [x.float() if x.is_floating_point() else x for x in args]
+        return func(*wide, **kwargs or {}).to(args[0].dtype)
 
 
 class TorchProgram(Program):
@@ -56,7 +72,8 @@ class TorchProgram(Program):
             name: self._read(weight).to(self._dtype) for name, weight in step.weights.items()
         }
         inputs = tuple(values[step.port_name(name)] for name in step.block.inputs)
-        outputs = torch.func.functional_call(step.block, weights, inputs)
+        with _AccumulateInFp32():
+            outputs = torch.func.functional_call(step.block, weights, inputs)
         return dict(zip(map(step.port_name, step.block.outputs), outputs, strict=True))
 
 
@@ -67,7 +84,7 @@ class TorchBackend(Backend):
         self,
         stages: Mapping[str, Sequence[Step]],
         read: WeightReader,
-        precision: Precision = Precision.FP32,
+        precision: Precision,
     ) -> None:
         self.memory = HostMemory()
         self._stages = stages

@@ -8,8 +8,11 @@ from mmexport.runtime.backends.memory import Array
 from mmexport.runtime.choices import Choice
 
 # The largest relative error of any row, by the dtype that did the computing.
-# docs/verification.md gives the measured errors that these leave room for.
-TOLERANCES = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1}
+LEAST_TOLERANCES = {"float32": 1e-3, "float16": 1e-2, "bfloat16": 5e-2}
+# A model that rounding disturbs more gets this multiple of what torch showed in the same dtype...
+ROUNDING_MARGIN = 4
+# ...but never so much that unrelated numbers, whose error is 1 or more, could pass.
+GREATEST_TOLERANCE = 0.5
 
 
 class Verdict(Choice):
@@ -34,7 +37,12 @@ class Check:
         return f"{self.subject}: {self.verdict} ({self.detail})"
 
 
-def relative_error(actual: Array, expected: Array) -> float:
+def tolerance_for(dtype: str, rounding_error: float) -> float:
+    measured = 0 if dtype == "float32" else ROUNDING_MARGIN * rounding_error
+    return min(max(LEAST_TOLERANCES[dtype], measured), GREATEST_TOLERANCE)
+
+
+def relative_error(actual: Array, expected: Array, least_length: float = 1e-12) -> float:
     """The worst row's distance over its length. Unlike a cosine, it sees a lost scale factor."""
     if actual.shape != expected.shape:
         return np.inf
@@ -43,10 +51,10 @@ def relative_error(actual: Array, expected: Array) -> float:
         return np.inf
     lengths = np.linalg.norm(expected, axis=-1)
     # A row that is nearly zero is held to the typical length, not to its own.
-    lengths = np.maximum(lengths, max(float(np.median(lengths)), 1e-12))
+    lengths = np.maximum(lengths, max(float(np.median(lengths)), least_length))
     return float((np.linalg.norm(actual - expected, axis=-1) / lengths).max())
 
 
 def judge(subject: str, error: float, tolerance: float) -> Check:
     verdict = Verdict.PASSED if error <= tolerance else Verdict.FAILED
-    return Check(subject, verdict, f"relative error {error:.1e}, tolerance {tolerance:.0e}")
+    return Check(subject, verdict, f"relative error {error:.1e}, tolerance {tolerance:.1e}")

@@ -65,6 +65,7 @@ class Stage(Record):
     outputs: tuple[Port, ...]
     portable_graph: FileName
     probe: FileName
+    rounding_error: float = 0  # how far torch strays on the probe, computing in 16 bits
     targets: dict[Target, Artifacts] = {}
 
     @property
@@ -200,3 +201,18 @@ class Manifest(Record):
     def targets(self) -> list[Target]:
         """Fastest first."""
         return [target for target in Target if target in self.decoder.stages[0].targets]
+
+    @property
+    def stages(self) -> list[tuple[Component, Stage]]:
+        return [(component, stage) for component in self.components for stage in component.stages]
+
+    def with_stage(self, stage: Stage, **changes: object) -> "Manifest":
+        """A copy in which some of one stage's fields are changed."""
+        component = next(owner for owner, each in self.stages if each.name == stage.name)
+        stages = tuple(
+            each.model_copy(update=changes) if each.name == stage.name else each
+            for each in component.stages
+        )
+        return self.model_copy(
+            update={component.name: component.model_copy(update={"stages": stages})}
+        )

@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save
 from mmexport.runtime.backends.interface import Backend
 from mmexport.runtime.backends.memory import Array, Tensor
 from mmexport.runtime.bundle import Bundle
-from mmexport.runtime.comparison import TOLERANCES, Check, Verdict, judge, relative_error
+from mmexport.runtime.comparison import Check, Verdict, judge, relative_error, tolerance_for
 from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.manifest import Component, Stage, largest_sizes
 from mmexport.runtime.runner import Runner, axis_sizes
@@ -69,10 +69,12 @@ def play(
         yield dict(zip(names, runner.memory.read(*(tensors[n] for n in names)), strict=True))
 
 
-def tolerance_of(runner: Runner) -> float:
-    """That of the narrowest type which the backend computes in."""
-    dtypes = (runner.backend.dtype_of(port).name for port in runner.ports.values())
-    return max(TOLERANCES.get(dtype, 0) for dtype in dtypes)
+def tolerance_of(*runners: Runner) -> float:
+    """For a result that passed through all of `runners`."""
+    last = runners[-1]
+    dtype = last.backend.dtype_of(last.ports["media_rows"]).name
+    stages = [stage for runner in runners for stage in runner.component.stages]
+    return tolerance_for(dtype, sum(stage.rounding_error for stage in stages))
 
 
 def replay(
@@ -84,7 +86,7 @@ def replay(
     tolerance = tolerance_of(runner)
     worst = 0.0
     for call, outputs in zip(calls, play(runner, calls, cache), strict=True):
-        for name, error in _errors(outputs, call.arrays):
+        for name, error in output_errors(outputs, call.arrays).items():
             check = judge(subject, error, tolerance)
             if check.verdict == Verdict.FAILED:
                 detail = f"{name} in {call.profile}: {check.detail}"
@@ -93,11 +95,17 @@ def replay(
     return judge(subject, worst, tolerance)
 
 
-def _errors(outputs: dict[str, Array], expected: dict[str, Array]) -> Iterator[tuple[str, float]]:
-    for name, actual in outputs.items():
-        if name == "top_ids":
-            # Near-equal logits may swap places, so ids are judged by the logits they point at.
-            picked = np.take_along_axis(expected["logits"], actual % expected["logits"].shape[1], 1)
-            yield name, relative_error(picked, expected["top_logits"])
-        else:
-            yield name, relative_error(actual, expected[name])
+def output_errors(outputs: dict[str, Array], expected: dict[str, Array]) -> dict[str, float]:
+    errors = {name: relative_error(actual, expected[name]) for name, actual in outputs.items()}
+    if (logits := expected.get("logits")) is not None:
+        # Near-equal logits may swap places, so ids are judged by the logits that they point at.
+        picked = np.take_along_axis(logits, outputs["top_ids"] % logits.shape[1], axis=1)
+        # These can be near zero by chance, so they are held to the scale of all the logits.
+        scale = float(logits.std())
+        for name, actual, wanted in (
+            ("top_ids", picked, expected["top_logits"]),
+            ("top_logits", outputs["top_logits"], expected["top_logits"]),
+            ("log_sum_exp", outputs["log_sum_exp"], expected["log_sum_exp"]),
+        ):
+            errors[name] = relative_error(actual, wanted, scale * wanted.size**0.5)
+    return errors

@@ -37,8 +37,7 @@ def _buffer_bytes(component: Component) -> int:
 def memory_needed(bundle: Bundle, target: Target) -> dict[str, int]:
     """Bytes by purpose, at the bundle's limits. Only an engine's activations are known."""
     components = bundle.manifest.components
-    stages = [stage for component in components for stage in component.stages]
-    engines = [engine for stage in stages if (engine := stage.targets[target].engine)]
+    engines = [e for _, stage in bundle.manifest.stages if (e := stage.targets[target].engine)]
     if engines:
         weights = sum(bundle.file(engine.file).stat().st_size for engine in engines)
     else:

@@ -26,9 +26,8 @@ class StandInGpu:
         )
 
     def accept_engines_of(self, bundle):
-        for component in bundle.manifest.components:
-            for stage in component.stages:
-                for artifacts in stage.targets.values():
-                    if artifacts.engine:
-                        built_from = bundle.file(artifacts.graph), profile_shapes(component, stage)
-                        self._engines[bundle.file(artifacts.engine.file).read_bytes()] = built_from
+        for component, stage in bundle.manifest.stages:
+            for artifacts in stage.targets.values():
+                if artifacts.engine:
+                    built_from = bundle.file(artifacts.graph), profile_shapes(component, stage)
+                    self._engines[bundle.file(artifacts.engine.file).read_bytes()] = built_from
