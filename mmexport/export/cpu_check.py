@@ -29,7 +29,9 @@ class CpuCheckBackend(OrtBackend):
 
     def session_options(self, bundle: Bundle) -> Any:
         options = super().session_options(bundle)
-        # Folding and prepacking would hold an fp32 copy of every weight at once.
+        # Folding, prepacking or the default order would hold an fp32 copy of every weight at once.
+        options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.add_session_config_entry("session.disable_prepacking", "1")
         options.add_session_config_entry(
