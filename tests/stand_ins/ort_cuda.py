@@ -10,10 +10,14 @@ class IOBinding:
         self._graph = graph
         self._device = device
         self._bound = {}
+        self._on_cpu = {}
 
     def bind_input(self, name, device_type, device_id, element_type, shape, buffer_ptr):
         assert name in self._graph.inputs
         self._bind(name, device_type, device_id, element_type, shape, buffer_ptr)
+        if self._graph.dtypes[name] == "int32":
+            # An input whose consumer is placed on the CPU is copied now, without waiting for ours.
+            self._on_cpu[name] = self._device.array_at(*self._bound[name]).copy()
 
     def bind_output(self, name, device_type, device_id, element_type, shape, buffer_ptr):
         assert name in self._graph.outputs
@@ -26,7 +30,8 @@ class IOBinding:
 
     def _arrays(self):
         assert set(self._bound) == set(self._graph.dtypes), "a tensor is not bound"
-        return {name: self._device.array_at(*where) for name, where in self._bound.items()}
+        arrays = {name: self._device.array_at(*where) for name, where in self._bound.items()}
+        return arrays | self._on_cpu
 
 
 class InferenceSession:

@@ -78,8 +78,11 @@ class CudaMemory(Memory):
         kind = self._kinds.cudaMemcpyDeviceToHost
         for array, tensor in zip(arrays, tensors, strict=True):
             self._copy(array.ctypes.data, tensor.address, tensor, kind)
-        self._call("cudaStreamSynchronize", self.stream)
+        self.synchronize()
         return arrays
+
+    def synchronize(self) -> None:
+        self._call("cudaStreamSynchronize", self.stream)
 
     def copy(self, destination: Tensor, source: Tensor) -> None:
         if destination.nbytes != source.nbytes:

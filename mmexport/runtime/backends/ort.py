@@ -1,6 +1,6 @@
 """ONNX Runtime with IO binding. `cpu` and `cuda` differ only in provider and memory."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,37 +8,49 @@ import onnxruntime as ort
 
 from mmexport.runtime.backends.cuda import CudaMemory
 from mmexport.runtime.backends.interface import Backend, Program
-from mmexport.runtime.backends.memory import HostMemory, Tensor
+from mmexport.runtime.backends.memory import HostMemory, Memory, Tensor
 from mmexport.runtime.bundle import Bundle
 from mmexport.runtime.choices import Target
 from mmexport.runtime.errors import MMExportError
-from mmexport.runtime.manifest import Component, Stage
+from mmexport.runtime.manifest import Component, Port, Stage
 
 # ONNX's own type numbers, since ONNX Runtime knows no numpy type for bfloat16.
 _ELEMENT_TYPES = {"float32": 1, "int32": 6, "bool": 9, "float16": 10, "bfloat16": 16}
 
 
 class OrtProgram(Program):
-    def __init__(self, session: Any, device: str, component: Component, stage: Stage) -> None:
+    def __init__(self, session: Any, memory: Memory, component: Component, stage: Stage) -> None:
         self._session = session
-        self._device = device
+        self._memory = memory
+        self._device = "cuda" if isinstance(memory, CudaMemory) else "cpu"
         self._stage = stage
         self._bindings = {profile: session.io_binding() for profile in component.profiles}
+        self._tensors: dict[str, Mapping[str, Tensor]] = {}
+        caches = component.cache_ports
+        self._fresh_inputs = [port for port in stage.inputs if port not in caches]
 
     def bind(self, profile: str, tensors: Mapping[str, Tensor]) -> None:
-        binding = self._bindings[profile]
-        sides = (self._stage.inputs, binding.bind_input), (self._stage.outputs, binding.bind_output)
-        for ports, attach in sides:
-            for port in ports:
-                tensor = tensors[port.name]
-                element_type = _ELEMENT_TYPES[tensor.dtype.name]
-                attach(port.name, self._device, 0, element_type, tensor.shape, tensor.address)
+        self._tensors[profile] = tensors
+        self._attach(self._bindings[profile].bind_input, self._stage.inputs, tensors)
+        self._attach(self._bindings[profile].bind_output, self._stage.outputs, tensors)
 
     def run(self, profile: str) -> None:
+        binding = self._bindings[profile]
+        if isinstance(self._memory, CudaMemory):
+            # ONNX Runtime moves small integer ops to the CPU, and copies their inputs there at the
+            # moment of binding. So inputs are bound again, once their new values have arrived.
+            self._memory.synchronize()
+            self._attach(binding.bind_input, self._fresh_inputs, self._tensors[profile])
         try:
-            self._session.run_with_iobinding(self._bindings[profile])
+            self._session.run_with_iobinding(binding)
         except Exception as error:  # ONNX Runtime's errors share no narrower base
             raise MMExportError(f"ONNX Runtime failed in {self._stage.name}: {error}") from error
+
+    def _attach(self, bind: Any, ports: Iterable[Port], tensors: Mapping[str, Tensor]) -> None:
+        for port in ports:
+            tensor = tensors[port.name]
+            element_type = _ELEMENT_TYPES[tensor.dtype.name]
+            bind(port.name, self._device, 0, element_type, tensor.shape, tensor.address)
 
 
 class OrtBackend(Backend):
@@ -46,7 +58,6 @@ class OrtBackend(Backend):
 
     def __init__(self, target: Target, on_gpu: bool = False) -> None:
         self.target = target
-        self._device = "cuda" if on_gpu else "cpu"
         self._providers: list[tuple[str, dict[str, str]]] = [("CPUExecutionProvider", {})]
         if on_gpu:
             ort.preload_dlls()  # finds CUDA and cuDNN where pip installs them
@@ -70,7 +81,7 @@ class OrtBackend(Backend):
         provider = self._providers[0][0]
         if session.get_providers()[0] != provider:
             raise MMExportError(f"ONNX Runtime could not start {provider}: its log above says why")
-        return OrtProgram(session, self._device, component, stage)
+        return OrtProgram(session, self.memory, component, stage)
 
     def model(self, bundle: Bundle, graph: Path) -> str | bytes:
         return str(graph)
