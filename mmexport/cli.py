@@ -163,7 +163,7 @@ def verify(
     from mmexport.runtime.bundle import Bundle
     from mmexport.runtime.manifest import Source
     from mmexport.runtime.messages import read_messages
-    from mmexport.runtime.model import built_targets
+    from mmexport.runtime.model import built_targets, choose_target
 
     opened = Bundle.open(bundle)
     targets = built_targets(opened, target)
@@ -177,6 +177,8 @@ def verify(
     elif prompt or images or system or revision:
         raise MMExportError("--prompt, --image, --system and --revision need --against MODEL")
     report(checks, save_inputs)
+    if target is not None:
+        choose_target(opened, target)  # a target that was named must have been executed
 
 
 @app.command(epilog="Example: mmexport inspect smolvlm")

@@ -1,6 +1,7 @@
 """Real TensorRT-RTX engines. These tests build them; only the `gpu` tests execute them."""
 
 import shutil
+import sys
 
 import onnx_ir as ir
 import pytest
@@ -9,7 +10,7 @@ import tensorrt_rtx as trt
 from mmexport.export import engines
 from mmexport.export.build import BuildOptions, build
 from mmexport.export.limits import WantedLimits, decoder_profiles
-from mmexport.export.targets import add_target
+from mmexport.export.targets import add_target, choose_targets, default_precision
 from mmexport.runtime.bundle import Bundle
 from mmexport.runtime.choices import Precision, Target
 from mmexport.runtime.errors import MMExportError
@@ -29,7 +30,9 @@ def rebuilt_with_context(bundle, context):
     """From the portable graphs alone."""
     limits = bundle.manifest.limits.model_copy(update={"max_context": context})
     decoder = bundle.manifest.decoder.model_copy(update={"profiles": decoder_profiles(limits)})
-    manifest = bundle.manifest.model_copy(update={"limits": limits, "decoder": decoder})
+    manifest = bundle.manifest.model_copy(
+        update={"limits": limits, "decoder": decoder, "file_sizes": {}}
+    )
     return add_target(Bundle(bundle.folder, manifest), RTX, print)
 
 
@@ -121,3 +124,24 @@ def test_a_graph_that_does_not_parse_gives_the_parsers_message(bundle, tmp_path)
 )
 def test_crashes_and_fatal_warnings_are_failures(exit_code, log, expected):
     assert expected in engines.build_failure(exit_code, log)
+
+
+def test_on_a_turing_gpu_the_engine_is_built_for_it(bundle, tmp_path, monkeypatch):
+    built = Bundle.open(copy_of(bundle("idefics3", "fp16").folder, tmp_path))
+    tower, graph = built.manifest.tower, built.file("tower.tensorrt-rtx.onnx")
+    for_ampere = built.file(engine_of(tower).file).stat().st_size
+    monkeypatch.setattr(engines, "compute_capability", lambda: 75)
+    engine = engines.build_engine(graph, RTX, Precision.FP16, tower, tower.stages[0])
+    assert 0 < (built.folder / engine.file).stat().st_size != for_ampere
+
+
+@pytest.mark.parametrize(
+    ("capability", "target", "precision"),
+    [((7, 5), RTX, "fp16"), ((8, 9), RTX, "bf16"), ((9, 0), Target.CUDA, "bf16")],
+)
+def test_defaults_suit_the_gpu(stand_in_gpu, monkeypatch, capability, target, precision):
+    monkeypatch.setitem(sys.modules, "tensorrt", None)
+    monkeypatch.setitem(sys.modules, "tensorrt_rtx", trt)
+    stand_in_gpu.device.compute_capability = capability
+    assert choose_targets([], None) == [target]
+    assert default_precision([target], Precision.BF16) == precision

@@ -135,7 +135,10 @@ def test_running_out_of_gpu_memory_names_the_limits(stand_in_gpu):
 
 def test_an_engine_from_elsewhere_gives_both_versions_and_the_command(built, stand_in_gpu):
     version = built.manifest.tower.stages[0].targets[Target.TENSORRT_RTX].engine.builder_version
-    with pytest.raises(MMExportError, match=f"0.0-stand-in.*{version}.*mmexport build"):
+    command = (
+        "mmexport build .* --dtype fp16 --max-context 700 --max-batch 3 .*--target tensorrt-rtx"
+    )
+    with pytest.raises(MMExportError, match=f"0.0-stand-in.*{version}.*{command}"):
         Pipeline(built.folder)
 
 

@@ -131,3 +131,20 @@ def test_a_16_bit_build_measures_its_rounding(bundle, precision, unit):
 )
 def test_tolerance_follows_the_measured_rounding_within_bounds(dtype, measured, tolerance):
     assert tolerance_for(dtype, measured) == tolerance
+
+
+@pytest.mark.parametrize(
+    ("name", "keep"),
+    [("tokenizer.json", 9), ("decoder.tensorrt-rtx.engine", 9), ("tower.weights", -9)],
+)
+def test_a_file_that_was_cut_short_is_named(bundle, tmp_path, name, keep):
+    folder = copy_of(bundle("qwen2_vl").folder, tmp_path)
+    (folder / name).write_bytes((folder / name).read_bytes()[:keep])
+    assert name in error_of(mmexport("verify", folder))
+
+
+def test_a_named_target_that_cannot_run_is_not_a_success(bundle):
+    if not unusable_reason(Target.CUDA):
+        pytest.skip("this machine has a GPU")
+    process = mmexport("verify", bundle("qwen2_vl").folder, "--target", "cuda")
+    assert "cuda cannot run here" in error_of(process)

@@ -14,7 +14,7 @@ from mmexport.export.hub import locate
 from mmexport.export.limits import WantedLimits, decoder_profiles, settle, tower_profiles
 from mmexport.export.probe_recording import record_probes
 from mmexport.export.staging import check_destination, staged
-from mmexport.export.targets import Progress, add_target, choose_targets
+from mmexport.export.targets import Progress, add_target, choose_targets, default_precision
 from mmexport.export.text_assets import TextAssets
 from mmexport.export.verify import check_probes
 from mmexport.export.weights import WeightStore
@@ -40,6 +40,7 @@ def build(
     source: Source, destination: Path, options: BuildOptions, progress: Progress
 ) -> tuple[Bundle, list[Check]]:
     """Any failure, a failed probe included, leaves the destination as it was."""
+    destination = destination.resolve()  # "." would vanish when its folder is replaced
     check_destination(destination)
     targets = choose_targets(options.targets, options.precision)
     progress(f"reading {source.model}")
@@ -49,8 +50,14 @@ def build(
     weights = _weights_of(definition.tower + definition.decoder)
     checkpoint.check_tensors(weights, definition.unused_tensors)
     text = TextAssets(checkpoint, definition)
-    default_precision = Precision.FP32 if Target.CPU in targets else checkpoint.precision
-    manifest = _plan(source, definition, text, options.precision or default_precision, options)
+    precision = options.precision or default_precision(targets, checkpoint.precision)
+    manifest = _plan(source, definition, text, precision, options)
+    limits = manifest.limits
+    if limits.max_image_tokens >= limits.max_context:
+        progress(
+            f"note: an image may take {limits.max_image_tokens:,} tokens and the context holds "
+            f"{limits.max_context:,}, so large images will be refused; --max-image-tokens shrinks them"
+        )
 
     with staged(destination) as workspace:
         bundle = Bundle(workspace, manifest)
@@ -59,12 +66,19 @@ def build(
         for target in targets:
             progress(f"lowering for {target}")
             bundle = add_target(bundle, target, progress)
-        (workspace / MANIFEST_FILE).write_bytes(bundle.manifest.model_dump_json(indent=1).encode())
+        _write_manifest(bundle)
         progress("checking the probes")
         checks = list(check_probes(Bundle.open(workspace), targets))
         if failed := next((check for check in checks if check.failed), None):
             raise MMExportError(f"the new bundle was discarded, because {failed}")
     return Bundle.open(destination), checks
+
+
+def _write_manifest(bundle: Bundle) -> None:
+    large = [path for path in bundle.folder.iterdir() if path.suffix in (".weights", ".engine")]
+    sizes = {path.name: path.stat().st_size for path in sorted(large)}
+    manifest = bundle.manifest.model_copy(update={"file_sizes": sizes})
+    (bundle.folder / MANIFEST_FILE).write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
 
 
 def _weights_of(steps: Sequence[Step]) -> list[Weight]:

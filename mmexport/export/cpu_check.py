@@ -14,6 +14,13 @@ from mmexport.runtime.choices import Precision
 from mmexport.runtime.manifest import Port
 
 
+def outdated_reason() -> str | None:
+    """Older versions lack TensorScatter, and get fp16 Attention wrong."""
+    if tuple(map(int, ort.__version__.split(".")[:2])) < (1, 25):
+        return f"needs onnxruntime 1.25 or newer, found {ort.__version__}"
+    return None
+
+
 class CpuCheckBackend(OrtBackend):
     """The file runs as it is, except that bf16 is retyped to fp32 on the way in."""
 

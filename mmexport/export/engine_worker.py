@@ -37,7 +37,11 @@ def build(job: dict[str, Any]) -> None:
         for name, bounds in shapes.items():
             profile.add(name, *map(tuple, bounds))
         profiles.append(profile)
-    config = polygraphy_trt.CreateConfig(profiles=profiles)
+    config = polygraphy_trt.CreateConfig(profiles=profiles)(builder, network)
+    if job["for_turing"]:  # by default, TensorRT-RTX builds for Ampere and later
+        config.num_compute_capabilities = 1
+        if not config.set_compute_capability(trt.ComputeCapability.SM75, 0):
+            sys.exit("this TensorRT-RTX cannot build for Turing GPUs")
     engine = polygraphy_trt.engine_bytes_from_network((builder, network, parser), config)
     Path(job["engine"]).write_bytes(engine)
 

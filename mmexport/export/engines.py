@@ -9,11 +9,13 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
+from mmexport.runtime.backends.cuda import compute_capability
 from mmexport.runtime.backends.tensorrt import MODULES
 from mmexport.runtime.choices import Precision, Target
 from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.manifest import Component, Engine, Stage
 
+TURING = 75
 # TensorRT only warns of these, and then builds an engine that gives wrong answers.
 FATAL_WARNINGS = ("Unused Input", "not self-consistent")
 # Which shapes have a fused kernel depends on the version and the GPU, so the builder is asked.
@@ -43,6 +45,7 @@ def build_engine(
         "module": MODULES[target],
         "graph": str(graph),
         "engine": str(engine),
+        "for_turing": target == Target.TENSORRT_RTX and compute_capability() == TURING,
         "profiles": profile_shapes(component, stage),
     }
     fused = precision != Precision.FP32

@@ -16,6 +16,10 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 def check_destination(destination: Path) -> None:
+    if os.path.ismount(destination):
+        raise MMExportError(
+            f"{destination} is a mount point, which cannot be replaced: choose a folder inside it"
+        )
     is_empty = destination.is_dir() and not any(destination.iterdir())
     if destination.exists() and not is_empty and not is_bundle(destination):
         raise MMExportError(
@@ -26,7 +30,6 @@ def check_destination(destination: Path) -> None:
 @contextmanager
 def staged(destination: Path) -> Iterator[Path]:
     """A folder to fill, which takes the destination's place only if the block succeeds."""
-    destination = destination.resolve()
     destination.parent.mkdir(parents=True, exist_ok=True)
     workspace = Path(tempfile.mkdtemp(prefix=f".{destination.name}.", dir=destination.parent))
     try:

@@ -1,23 +1,27 @@
 """Adds a target to a bundle from its portable graphs alone: no torch and no checkpoint."""
 
+import importlib
 from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
 from mmexport.export.engines import build_engine
 from mmexport.export.lowering import lower
-from mmexport.runtime.backends import cuda, first_usable, missing_library_reason
+from mmexport.runtime.backends import cuda, first_usable, missing_library_reason, unusable_reason
+from mmexport.runtime.backends.tensorrt import MODULES
 from mmexport.runtime.bundle import Bundle
 from mmexport.runtime.choices import Precision, Target
 from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.manifest import Artifacts, Component, Stage
+
+AMPERE = 80
 
 Progress = Callable[[str], None]
 
 
 def choose_targets(wanted: Sequence[Target], precision: Precision | None) -> list[Target]:
     """Refuses now what would fail at the end of a long build."""
-    targets = list(dict.fromkeys(wanted)) or [first_usable(list(Target))]
+    targets = list(dict.fromkeys(wanted)) or [first_usable(_default_candidates())]
     if Target.CPU in targets and precision == Precision.BF16:
         raise MMExportError(
             "the cpu target cannot run bf16, as ONNX Runtime has no bf16 matmul there: "
@@ -30,6 +34,23 @@ def choose_targets(wanted: Sequence[Target], precision: Precision | None) -> lis
         if reason is not None:
             raise MMExportError(f"{target} engines cannot be built here: {reason}")
     return targets
+
+
+def _default_candidates() -> list[Target]:
+    """TensorRT-RTX is left out for a GPU that it does not list, though it may still be asked for."""
+    rtx = Target.TENSORRT_RTX
+    if unusable_reason(rtx) is None:
+        listed = importlib.import_module(MODULES[rtx]).ComputeCapability
+        if hasattr(listed, f"SM{cuda.compute_capability()}"):
+            return list(Target)
+    return [target for target in Target if target != rtx]
+
+
+def default_precision(targets: Sequence[Target], stored: Precision) -> Precision:
+    if Target.CPU in targets:
+        return Precision.FP32
+    lacks_bf16 = (cuda.compute_capability() or AMPERE) < AMPERE
+    return Precision.FP16 if stored == Precision.BF16 and lacks_bf16 else stored
 
 
 def add_target(bundle: Bundle, target: Target, progress: Progress) -> Bundle:

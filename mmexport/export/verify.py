@@ -8,11 +8,12 @@ import numpy as np
 from mmexport.runtime.backends import open_backend, unusable_reason
 from mmexport.runtime.backends.interface import Backend
 from mmexport.runtime.backends.memory import Array
-from mmexport.runtime.bundle import Bundle
+from mmexport.runtime.bundle import TOKENIZER_FILE, Bundle
 from mmexport.runtime.choices import Target
 from mmexport.runtime.comparison import Check, Verdict
 from mmexport.runtime.errors import MMExportError, install_hint
 from mmexport.runtime.probes import replay, stage_runner
+from mmexport.runtime.template import load_tokenizer
 
 
 def backends_to_check(target: Target) -> Iterator[tuple[str, Backend | str]]:
@@ -26,15 +27,19 @@ def backends_to_check(target: Target) -> Iterator[tuple[str, Backend | str]]:
         return
     label = f"{target} graph on the CPU"
     try:
-        from mmexport.export.cpu_check import CpuCheckBackend
+        from mmexport.export.cpu_check import CpuCheckBackend, outdated_reason
     except ImportError as error:
         yield label, f"{error}: {install_hint('cpu,engines')}"
     else:
-        yield label, CpuCheckBackend(target)
+        yield label, outdated_reason() or CpuCheckBackend(target)
 
 
 def check_probes(bundle: Bundle, targets: Sequence[Target]) -> Iterator[Check]:
+    load_tokenizer(bundle.file(TOKENIZER_FILE))
     for target in targets:
+        for _, stage in bundle.manifest.stages:
+            if engine := stage.targets[target].engine:
+                bundle.file(engine.file)  # it should be whole even where it cannot be executed
         for label, backend in backends_to_check(target):
             for component, stage in bundle.manifest.stages:
                 subject = f"{stage.name} probe, {label}"

@@ -2,11 +2,13 @@
 
 import json
 import os
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
 from pydantic import ValidationError
 
+from mmexport.runtime.choices import Target
 from mmexport.runtime.errors import MMExportError, first_problem
 from mmexport.runtime.manifest import FORMAT_VERSION, Manifest
 
@@ -48,6 +50,21 @@ class Bundle:
 
     def file(self, name: str) -> Path:
         path = self.folder / name
+        remedy = "copy the whole bundle folder again, or rebuild it"
         if not path.is_file():
-            raise MMExportError(f"{path} is missing: copy the whole bundle folder, or rebuild it")
+            raise MMExportError(f"{path} is missing: {remedy}")
+        size = path.stat().st_size
+        if size != (built := self.manifest.file_sizes.get(name, size)):
+            raise MMExportError(
+                f"{path} has {size:,} bytes, and was built with {built:,}: {remedy}"
+            )
         return path
+
+    def rebuild_command(self, target: Target) -> str:
+        manifest = self.manifest
+        options = {"revision": manifest.source.revision, "dtype": manifest.precision}
+        words = ["mmexport", "build", manifest.source.model, "-o", str(self.folder)]
+        for name, value in (options | manifest.limits.model_dump() | {"target": target}).items():
+            if value is not None:
+                words += [f"--{name.replace('_', '-')}", str(value)]
+        return shlex.join(words)

@@ -192,6 +192,7 @@ class Manifest(Record):
     sampling: Sampling
     tower: Component
     decoder: Component
+    file_sizes: dict[FileName, int] = {}  # of weights and engines, which a copy may cut short
 
     @property
     def components(self) -> tuple[Component, ...]:

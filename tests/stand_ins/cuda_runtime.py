@@ -22,6 +22,7 @@ class Device:
         self.allocations = {}
         self.streams = {}
         self.bytes_moved = dict.fromkeys(real.cudaMemcpyKind, 0)
+        self.compute_capability = (8, 9)
         self.capacity = 1 << 32
         self._next_address = 1 << 60
 
@@ -53,6 +54,7 @@ class Device:
 
 class CudaRuntime:
     cudaError_t = Status
+    cudaDeviceAttr = real.cudaDeviceAttr
     cudaMemcpyKind = real.cudaMemcpyKind
     cudaStreamNonBlocking = real.cudaStreamNonBlocking
 
@@ -61,6 +63,14 @@ class CudaRuntime:
 
     def cudaGetDeviceCount(self):
         return (*OK, 1)
+
+    def cudaDeviceGetAttribute(self, attr, device):
+        major, minor = self._device.compute_capability
+        known = {
+            "cudaDevAttrComputeCapabilityMajor": major,
+            "cudaDevAttrComputeCapabilityMinor": minor,
+        }
+        return (*OK, known[attr.name])
 
     def cudaStreamCreateWithFlags(self, flags):
         stream = 0x1000 + len(self._device.streams)

@@ -3,6 +3,8 @@
 import importlib
 import math
 import weakref
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,23 +27,38 @@ def missing_gpu_reason() -> str | None:
     return None if count else "no NVIDIA GPU"
 
 
+def compute_capability() -> int | None:
+    """The first GPU's, as 75 for Turing. None where there is no GPU."""
+    try:
+        cudart = importlib.import_module(CUDA_MODULE)
+    except ImportError:
+        return None
+    if missing_gpu_reason():
+        return None
+    attributes = cudart.cudaDeviceAttr
+    (major,), (minor,) = (
+        _call(cudart, "cudaDeviceGetAttribute", attribute, 0)
+        for attribute in (
+            attributes.cudaDevAttrComputeCapabilityMajor,
+            attributes.cudaDevAttrComputeCapabilityMinor,
+        )
+    )
+    return int(major * 10 + minor)
+
+
+def _call(cudart: Any, function: str, *arguments: Any) -> list[Any]:
+    status, *results = getattr(cudart, function)(*arguments)
+    if status != cudart.cudaError_t.cudaSuccess:
+        raise MMExportError(f"{function} failed with {status.name}")
+    return list(results)
+
+
+def _release_with(owner: object, release: Callable[[], object]) -> None:
+    weakref.finalize(owner, release).atexit = False  # the driver may be gone by then
+
+
 class _Allocation:
-    """Frees device memory when the last view of it is gone."""
-
-    def __init__(self, cudart: Any, address: int) -> None:
-        # cudaFree waits for the device, so work in flight keeps its memory.
-        _release_with(self, cudart.cudaFree, address)
-
-
-def _release_with(owner: object, release: Any, handle: Any) -> None:
-    finalizer = weakref.finalize(owner, _release, release, handle)
-    finalizer.atexit = False  # the driver may be gone by then
-
-
-def _release(release: Any, handle: Any) -> None:
-    (status,) = release(handle)
-    if int(status):
-        raise MMExportError(f"{release.__name__} failed with {status.name}")
+    """Owns device memory. cudaFree waits for the device, so work in flight keeps it."""
 
 
 class CudaMemory(Memory):
@@ -49,10 +66,11 @@ class CudaMemory(Memory):
 
     def __init__(self) -> None:
         self._cudart = importlib.import_module(CUDA_MODULE)
+        self._call = partial(_call, self._cudart)
         self._kinds = self._cudart.cudaMemcpyKind
         (stream,) = self._call("cudaStreamCreateWithFlags", self._cudart.cudaStreamNonBlocking)
         self.stream = int(stream)
-        _release_with(self, self._cudart.cudaStreamDestroy, self.stream)
+        _release_with(self, partial(self._call, "cudaStreamDestroy", self.stream))
 
     def allocate(self, shape: tuple[int, ...], dtype: DTypeLike) -> Tensor:
         dtype = np.dtype(dtype)
@@ -64,7 +82,8 @@ class CudaMemory(Memory):
                 f"cannot allocate {nbytes:,} bytes on the GPU ({error}): free some, or rebuild "
                 "with a lower --max-context, --max-batch or --max-image-tokens"
             ) from error
-        tensor = Tensor(int(address), shape, dtype, _Allocation(self._cudart, int(address)))
+        tensor = Tensor(int(address), shape, dtype, _Allocation())
+        _release_with(tensor.owner, partial(self._call, "cudaFree", tensor.address))
         self.zero(tensor)
         return tensor
 
@@ -95,9 +114,3 @@ class CudaMemory(Memory):
 
     def _copy(self, destination: int, source: int, like: Tensor, kind: Any) -> None:
         self._call("cudaMemcpyAsync", destination, source, like.nbytes, kind, self.stream)
-
-    def _call(self, function: str, *arguments: Any) -> list[Any]:
-        status, *results = getattr(self._cudart, function)(*arguments)
-        if status != self._cudart.cudaError_t.cudaSuccess:
-            raise MMExportError(f"{function} failed with {status.name}")
-        return list(results)

@@ -118,7 +118,6 @@ class TensorRTBackend(Backend):
             raise MMExportError(
                 f"{self._target} {self._trt.__version__} cannot load {path}, which "
                 f"{record.builder_version} built. An engine needs the version and the kind of GPU "
-                f"that it was built for: rebuild here with mmexport build "
-                f"{bundle.manifest.source.model} -o {bundle.folder} --target {self._target}"
+                f"that it was built for: rebuild here with {bundle.rebuild_command(self._target)}"
             )
         return TensorRTProgram(self._trt, engine, self.memory, component, stage)
