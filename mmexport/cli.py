@@ -1,5 +1,6 @@
 """The command line. Imports are local, so `--help` is quick and a command needs only its own."""
 
+import io
 import json
 import signal
 import sys
@@ -261,7 +262,7 @@ def spread_images(arguments: list[str]) -> list[str]:
     """`--image a b` becomes `--image a --image b`, since the parser takes one value at a time."""
     spread: list[str] = []
     for argument in arguments:
-        follows_image = spread[-2:-1] == ["--image"]
+        follows_image = spread[-2:-1] == ["--image"] or "".join(spread[-1:]).startswith("--image=")
         if follows_image and not argument.startswith("-") and not Path(argument).is_dir():
             spread.append("--image")
         spread.append(argument)
@@ -271,6 +272,8 @@ def spread_images(arguments: list[str]) -> list[str]:
 def main() -> None:
     # So that a terminated build removes its temporary files.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a legacy code page lacks most characters
+        sys.stdout.reconfigure(errors="replace")
     try:
         app(spread_images(sys.argv[1:]), prog_name="mmexport")
     except (MMExportError, OSError) as error:

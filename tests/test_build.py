@@ -4,6 +4,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import onnx_ir as ir
 import pytest
@@ -18,6 +19,8 @@ from mmexport.export.text_assets import TextAssets
 from mmexport.graphs.families import family_of
 from mmexport.runtime.choices import Precision, Target
 from mmexport.runtime.manifest import Source
+from mmexport.runtime.messages import read_messages
+from mmexport.runtime.template import ChatTemplate
 from tests import source_model
 from tests.support import CAT, ask, copy_of, edit_json, error_of, mmexport, photo
 
@@ -171,7 +174,9 @@ def test_a_finished_folder_replaces_the_old_one_whole(earlier, monkeypatch, can_
     assert list(earlier.parent.iterdir()) == [earlier]
 
 
-def test_one_fp32_file_with_newer_names_and_a_stale_tie_flag(source, checkpoint, tmp_path):
+def test_one_fp32_file_with_newer_names_and_a_stale_tie_flag(
+    source, checkpoint, tmp_path, monkeypatch
+):
     def rename(tensors):
         for name in list(tensors):
             newer = name.replace("model.", "model.language_model.").replace(
@@ -181,7 +186,10 @@ def test_one_fp32_file_with_newer_names_and_a_stale_tie_flag(source, checkpoint,
 
     merge_shards(source, rename)
     edit_json(source / "config.json", lambda config: config.update(tie_word_embeddings=True))
-    built, _ = build_for_cpu(source, tmp_path / "bundle")
+    (tmp_path / "bundle").mkdir()
+    monkeypatch.chdir(tmp_path / "bundle")
+    built, _ = build_for_cpu(source, Path())
+    monkeypatch.chdir(tmp_path)
     messages = ask("Say.", photo(CAT))
     expected = source_model.answer(checkpoint("qwen2_vl"), messages, 8)
     assert (
@@ -206,3 +214,19 @@ def test_sampling_defaults_come_from_the_generation_config(source, do_sample, te
     sampling = TextAssets(opened, family_of(opened.config)(opened)).sampling
     expected = settings | {"temperature": temperature, "end_token_ids": (5, 4)}
     assert sampling.model_dump(include=set(expected)) == expected
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{{ messages[0].content }}",
+        "{% for part in messages[0].content %}{{ part['text'] }}{% endfor %}",
+        "{%- generation %}{{ messages[0].content }}{% endgeneration -%}",
+    ],
+)
+def test_string_content_reaches_the_prompt_whatever_the_template_expects(source, template):
+    (source / "chat_template.jinja").write_text(template)
+    opened = Checkpoint(source)
+    text = TextAssets(opened, family_of(opened.config)(opened))
+    turns = read_messages([{"role": "user", "content": "Be brief."}])
+    assert ChatTemplate(text.prompt, text.tokenizer).render(turns) == "Be brief."

@@ -108,6 +108,7 @@ def test_a_path_that_is_nothing_is_named(tmp_path):
     ("typed", "parsed"),
     [
         ("run b --image x y z --json", "run b --image x --image y --image z --json"),
+        ("run b --image=x y", "run b --image=x --image y"),
         ("run --image x . --prompt p", "run --image x . --prompt p"),
         ("run b --prompt p --image x --image y", "run b --prompt p --image x --image y"),
     ],

@@ -138,3 +138,9 @@ def test_the_default_context_holds_the_largest_image():
 def test_impossible_limits_are_refused(wanted, message):
     with pytest.raises(MMExportError, match=message):
         settle(wanted, tile_spec(), 8192)
+
+
+@pytest.mark.parametrize("size", [(400, 300), (300, 200), (30, 90)])
+def test_small_images_respect_the_limit_too(size):
+    _, spec = settle(WantedLimits(max_image_tokens=256), patch_spec(min_pixels=200704), 32768)
+    assert plan_image(spec, Image.new("RGB", size)).tokens <= 256

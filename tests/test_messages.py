@@ -2,6 +2,7 @@
 
 import base64
 import io
+import struct
 
 import numpy as np
 import pytest
@@ -28,9 +29,9 @@ FORMS = {
 }
 
 
-def saved(image, **options):
+def saved(image, kind="PNG", **options):
     buffer = io.BytesIO()
-    image.save(buffer, "PNG", **options)
+    image.save(buffer, kind, **options)
     return buffer.getvalue()
 
 
@@ -57,10 +58,12 @@ def test_every_form_gives_the_same_pixels(form):
         (8, [[4, 1], [5, 2], [6, 3]]),
     ],
 )
-def test_photos_come_upright(orientation, stored):
+@pytest.mark.parametrize("kind", ["PNG", "TIFF"])
+def test_photos_come_upright_once(kind, orientation, stored):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = orientation
-    image = load_image(saved(Image.fromarray(np.uint8(stored)), exif=exif), "photo")
+    image = load_image(saved(Image.fromarray(np.uint8(stored)), kind, exif=exif), "photo")
+    image = load_image(image, "photo")
     assert np.asarray(image)[..., 0].tolist() == [[1, 2, 3], [4, 5, 6]]
 
 
@@ -71,8 +74,9 @@ def test_photos_come_upright(orientation, stored):
         (saved(Image.new("LA", (1, 1), (9, 0))), 255),
         (saved(Image.new("P", (1, 1), 0), transparency=0), 255),
         (saved(Image.new("I;16", (1, 1), 100 * 257)), 100),
+        (b"P5 1 1 65535\n" + bytes([100, 100]), 100),
     ],
-    ids=["RGBA", "LA", "palette", "16-bit"],
+    ids=["RGBA", "LA", "palette", "16-bit", "16-bit PGM"],
 )
 def test_transparency_is_white_and_deep_grey_is_scaled(encoded, colour):
     assert load_image(encoded, "image").getpixel((0, 0)) == (colour,) * 3
@@ -97,9 +101,17 @@ def test_transparency_is_white_and_deep_grey_is_scaled(encoded, colour):
         (with_part({"image": np.zeros((8, 8, 3))}), "float64"),
         (with_part({"image": np.zeros((0, 8, 3), np.uint8)}), "no pixels"),
         (with_part({"image": "http://localhost/a.png"}), "fetches no URLs"),
+        (with_part({"image": Image.new("F", (1, 1), 0.5)}), "no known range"),
         (with_part({"image": 5}), "got int"),
     ],
 )
 def test_bad_messages_say_what_and_where(messages, message):
     with pytest.raises(MMExportError, match=message):
         read_messages(messages)
+
+
+def test_a_malformed_exif_tag_does_not_hide_a_good_photo():
+    orientation = struct.pack("<HHII", 0x0112, 3, 1, 6)
+    width_as_text = struct.pack("<HHI4s", 0x0100, 2, 4, b"abc")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + width_as_text + orientation + bytes(4)
+    assert load_image(saved(Image.new("RGB", (3, 2)), "JPEG", exif=exif), "photo").size == (2, 3)

@@ -85,7 +85,7 @@ def _transformers(
     from mmexport.export.reference import Reference  # only a baseline needs torch
 
     manifest = bundle.manifest
-    reference = Reference(source, manifest.image, manifest.precision, on_gpu=target != Target.CPU)
+    reference = Reference(source, manifest, manifest.precision, on_gpu=target != Target.CPU)
 
     def theirs() -> tuple[list[int], Timing]:
         started = time.perf_counter()

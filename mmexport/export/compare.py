@@ -33,7 +33,7 @@ def compare(
     manifest = bundle.manifest
     prompt = Prompter(manifest, load_tokenizer(bundle.file(TOKENIZER_FILE)))(turns)
     new_tokens = min(max_new_tokens, manifest.limits.max_context - len(prompt))
-    expected = Reference(source, manifest.image).trace(turns, new_tokens)
+    expected = Reference(source, manifest).trace(turns, new_tokens)
     yield _check_pixels(prompt, expected)
     yield _check_prompt(prompt, expected)
     for target in targets:

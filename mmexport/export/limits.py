@@ -25,7 +25,7 @@ class WantedLimits:
 
 
 def settle(wanted: WantedLimits, image: ImageSpec, model_context: int) -> tuple[Limits, ImageSpec]:
-    """By default images are prepared as the source does it, and the largest fits the context."""
+    """By default images are prepared as the source does it, and the context fits the largest."""
     if wanted.max_image_tokens is not None:
         image = _capped(image, wanted.max_image_tokens)
     image_tokens = _image_tokens(image)
@@ -55,9 +55,9 @@ def _capped(image: ImageSpec, tokens: int) -> ImageSpec:
         return image
     if not isinstance(image, Tiles):
         area = tokens * patches.token_edge(image) ** 2
-        return image.model_copy(
-            update={"max_pixels": area, "min_pixels": min(image.min_pixels, area)}
-        )
+        # A small image is rounded up from the minimum, which needs room below the maximum.
+        least = min(image.min_pixels, area // 2)
+        return image.model_copy(update={"max_pixels": area, "min_pixels": least})
     if tokens < image.tokens_per_tile:
         raise MMExportError(
             f"--max-image-tokens is {tokens}, and one tile takes {image.tokens_per_tile}"

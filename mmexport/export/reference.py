@@ -15,7 +15,7 @@ from mmexport.graphs.torch_backend import torch_dtype
 from mmexport.runtime.backends.memory import Array
 from mmexport.runtime.choices import Precision
 from mmexport.runtime.errors import MMExportError
-from mmexport.runtime.manifest import ImageSpec, Source, Tiles
+from mmexport.runtime.manifest import ImageSpec, Manifest, Source, Tiles
 from mmexport.runtime.messages import Turn
 
 
@@ -45,7 +45,7 @@ class Reference:
     def __init__(
         self,
         source: Source,
-        image: ImageSpec,
+        manifest: Manifest,
         precision: Precision = Precision.FP32,
         on_gpu: bool = False,
     ) -> None:
@@ -68,7 +68,8 @@ class Reference:
             reason = " ".join(str(error).split())[:300]
             raise MMExportError(f"transformers cannot load {source.model}: {reason}") from error
         self._model.to("cuda" if on_gpu else "cpu")
-        _apply_image_limit(self._processor.image_processor, image)
+        _apply_image_limit(self._processor.image_processor, manifest.image)
+        self._takes_strings = manifest.prompt.takes_strings
 
     def trace(self, turns: Sequence[Turn], max_new_tokens: int) -> Trace:
         inputs = self._inputs(turns)
@@ -102,7 +103,11 @@ class Reference:
             kind = "text" if isinstance(value, str) else "image"
             return {"type": kind, kind: value}
 
-        messages = [{"role": turn.role, "content": list(map(part, turn.parts))} for turn in turns]
+        def content(turn: Turn) -> object:
+            as_string = turn.is_plain and self._takes_strings
+            return turn.parts[0] if as_string else list(map(part, turn.parts))
+
+        messages = [{"role": turn.role, "content": content(turn)} for turn in turns]
         inputs = self._processor.apply_chat_template(
             messages,
             add_generation_prompt=True,
@@ -135,4 +140,4 @@ def _apply_image_limit(image_processor: Any, image: ImageSpec) -> None:
         size.longest_edge = min(size.longest_edge, image.longest_edge)
     else:
         size.longest_edge = min(size.longest_edge, image.max_pixels)
-        size.shortest_edge = min(size.shortest_edge, image.max_pixels)
+        size.shortest_edge = min(size.shortest_edge, image.min_pixels)

@@ -1,6 +1,7 @@
 """A checkpoint's tokenizer, chat template and generation defaults, in the bundle's form."""
 
 import json
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -12,6 +13,7 @@ from mmexport.export.checkpoint import Checkpoint
 from mmexport.graphs.families.definition import ModelDefinition, parse
 from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.manifest import PromptSpec, Sampling
+from mmexport.runtime.messages import Turn
 from mmexport.runtime.template import BREAKER, ChatTemplate
 
 DEFAULT_MAX_NEW_TOKENS = 1024
@@ -39,13 +41,15 @@ class TextAssets:
                 "as image_token_id: copy the tokenizer files from the base model"
             )
         self.tokenizer = _guarded(source.backend_tokenizer, image_token, definition.visible_tokens)
-        self.prompt = PromptSpec(
-            template=_chat_template(checkpoint),
+        prompt = PromptSpec(
+            template=_without_training_tags(_chat_template(checkpoint)),
             variables={k: v for k, v in source.special_tokens_map.items() if isinstance(v, str)},
+            takes_strings=True,
             image_token=image_token,
             image_token_id=definition.image_token_id,
         )
-        ChatTemplate(self.prompt, self.tokenizer)  # a broken template fails now, not when serving
+        takes_strings = _renders_strings(ChatTemplate(prompt, self.tokenizer))
+        self.prompt = prompt.model_copy(update={"takes_strings": takes_strings})
         self.sampling = _sampling(checkpoint, source.eos_token_id)
 
 
@@ -86,6 +90,20 @@ def _chat_template(checkpoint: Checkpoint) -> str:
         f"{checkpoint.folder} has no chat template: copy chat_template.json or "
         "chat_template.jinja from the instruction-tuned model"
     )
+
+
+def _without_training_tags(template: str) -> str:
+    """transformers' `generation` block only marks the text that a trainer scores."""
+    template = re.sub(r"(\{%[-+]?\s*)generation\b", r"\1if true", template)
+    return re.sub(r"(\{%[-+]?\s*)endgeneration\b", r"\1endif", template)
+
+
+def _renders_strings(template: ChatTemplate) -> bool:
+    """Some templates take a string for a list of parts, and silently drop its text."""
+    try:
+        return "marker" in template.render([Turn("user", ("marker",), is_plain=True)])
+    except MMExportError:
+        return False
 
 
 def _sampling(checkpoint: Checkpoint, tokenizer_end: int | None) -> Sampling:

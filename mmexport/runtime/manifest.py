@@ -151,6 +151,7 @@ ImageSpec = Tiles | Patches
 class PromptSpec(Record):
     template: str
     variables: dict[str, str]  # bos_token and the like
+    takes_strings: bool  # whether the template can render content that is not a list of parts
     image_token: str
     image_token_id: int
 

@@ -19,6 +19,7 @@ _IMAGE_KEYS = ("image", "image_url", "url", "path")
 class Turn:
     role: str
     parts: tuple[str | Image.Image, ...]
+    is_plain: bool = False  # its content was a string, which a template may treat differently
 
 
 def single_question(prompt: str, images: Sequence[object], system: str | None = None) -> Messages:
@@ -42,7 +43,7 @@ def _read_turn(message: object, where: str) -> Turn:
     if not isinstance(role, str) or role not in _ROLES:
         raise MMExportError(f"{where} has role {role!r}: use system, user or assistant")
     if isinstance(content, str):
-        content = [{"type": "text", "text": content}]
+        return Turn(_ROLES[role], (_read_text(content, where),), is_plain=True)
     if not isinstance(content, list | tuple) or not content:
         raise MMExportError(f"{where} needs content: a string or a non-empty list of parts")
     parts = (_read_part(part, f"{where}.content[{index}]") for index, part in enumerate(content))

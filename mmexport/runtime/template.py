@@ -46,7 +46,7 @@ class ChatTemplate:
 
     def encode(self, turns: Sequence[Turn], image_texts: Sequence[str]) -> list[int]:
         """`image_texts` replace the template's image tokens, in order."""
-        pieces = self._render(turns).split(self._spec.image_token)
+        pieces = self.render(turns).split(self._spec.image_token)
         if len(pieces) - 1 != len(image_texts):
             raise MMExportError(
                 f"the chat template placed {len(pieces) - 1} of {len(image_texts)} images: "
@@ -54,19 +54,22 @@ class ChatTemplate:
             )
         text = "".join(a + b for a, b in zip(pieces, [*image_texts, ""], strict=True))
         ids: list[int] = self._tokenizer.encode(text, add_special_tokens=False).ids
+        if not ids:
+            raise MMExportError("the chat template made an empty prompt of these messages")
         return ids
 
-    def _render(self, turns: Sequence[Turn]) -> str:
-        messages = [
-            {"role": turn.role, "content": [self._part(part) for part in turn.parts]}
-            for turn in turns
-        ]
+    def render(self, turns: Sequence[Turn]) -> str:
+        messages = [{"role": turn.role, "content": self._content(turn)} for turn in turns]
         try:
             return self._template.render(
                 self._spec.variables, messages=messages, add_generation_prompt=True
             )
         except (TemplateError, TypeError) as error:
             raise MMExportError(f"the chat template refused these messages: {error}") from error
+
+    def _content(self, turn: Turn) -> object:
+        parts = [self._part(part) for part in turn.parts]
+        return parts[0]["text"] if turn.is_plain and self._spec.takes_strings else parts
 
     def _part(self, part: object) -> dict[str, str]:
         if not isinstance(part, str):
