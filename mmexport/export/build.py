@@ -56,7 +56,7 @@ def build(
     if limits.max_image_tokens >= limits.max_context:
         progress(
             f"note: an image may take {limits.max_image_tokens:,} tokens and the context holds "
-            f"{limits.max_context:,}, so large images will be refused; --max-image-tokens shrinks them"
+            f"{limits.max_context:,}, so large ones are refused; --max-image-tokens shrinks them"
         )
 
     with staged(destination) as workspace:

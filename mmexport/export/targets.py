@@ -37,7 +37,7 @@ def choose_targets(wanted: Sequence[Target], precision: Precision | None) -> lis
 
 
 def _default_candidates() -> list[Target]:
-    """TensorRT-RTX is left out for a GPU that it does not list, though it may still be asked for."""
+    """TensorRT-RTX is left out for a GPU that it does not list, unless it is asked for."""
     rtx = Target.TENSORRT_RTX
     if unusable_reason(rtx) is None:
         listed = importlib.import_module(MODULES[rtx]).ComputeCapability
