@@ -7,7 +7,7 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
-from mmexport.export.hub import locate
+from mmexport.export.hub import locate_settings
 from mmexport.export.targets import Progress, choose_targets
 from mmexport.runtime.bundle import is_bundle
 from mmexport.runtime.choices import Target
@@ -17,15 +17,16 @@ from mmexport.runtime.manifest import Source
 def cached_bundle(source: Source, target: Target | None, progress: Progress) -> Path:
     """Builds with the defaults, unless these very files have been built before."""
     (target,) = choose_targets([target] if target else [], None)
-    folder, _ = locate(source)
-    files = [path for path in sorted(folder.iterdir()) if path.is_file()]
+    folder, pinned = locate_settings(source)
+    # A commit never changes, and its folder grows when the weights arrive.
+    files = [] if pinned.revision else [path for path in sorted(folder.iterdir()) if path.is_file()]
     stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-    identity = repr((version("mmexport"), str(target), str(folder.resolve()), stamps))
+    identity = repr((version("mmexport"), str(target), pinned.model, pinned.revision, stamps))
     root = Path(os.environ.get("MMEXPORT_CACHE") or user_cache_path("mmexport"))
     destination = root / "bundles" / hashlib.sha256(identity.encode()).hexdigest()[:16]
     if not is_bundle(destination):
         from mmexport.export.build import BuildOptions, build  # torch takes seconds to import
 
         progress(f"building {source.model} into {destination}")
-        build(source, destination, BuildOptions(targets=[target]), progress)
+        build(pinned, destination, BuildOptions(targets=[target]), progress)
     return destination

@@ -55,13 +55,8 @@ def weight_files(folder: Path) -> list[str]:
     return names
 
 
-def locate(
-    source: Source, check_config: Callable[[Mapping[str, Any]], object] | None = None
-) -> tuple[Path, Source]:
-    """The checkpoint's folder, and its source pinned to an absolute path or a commit.
-
-    `check_config` may refuse the model before its weights are downloaded.
-    """
+def locate_settings(source: Source) -> tuple[Path, Source]:
+    """The checkpoint's folder, perhaps without its weights, and its absolute path or its commit."""
     folder = Path(source.model).expanduser()
     if folder.is_dir():
         if source.revision is not None:
@@ -72,11 +67,20 @@ def locate(
     except HFValidationError as error:
         raise MMExportError(f"{source.model} is neither a folder nor a hub id") from error
     folder = _download(source, SETTINGS_FILES)
-    if check_config is not None:
-        check_config(read_json(folder / "config.json"))
-    pinned = Source(model=source.model, revision=folder.name)
-    tokenizer_files = [] if (folder / "tokenizer.json").is_file() else SLOW_TOKENIZER_FILES
-    return _download(source, weight_files(folder) + tokenizer_files), pinned
+    return folder, Source(model=source.model, revision=folder.name)
+
+
+def locate(
+    source: Source, check_config: Callable[[Mapping[str, Any]], object] | None = None
+) -> tuple[Path, Source]:
+    """With the weights. `check_config` may refuse a model before they are downloaded."""
+    folder, pinned = locate_settings(source)
+    if pinned.revision is not None:
+        if check_config is not None:
+            check_config(read_json(folder / "config.json"))
+        tokenizer_files = [] if (folder / "tokenizer.json").is_file() else SLOW_TOKENIZER_FILES
+        _download(pinned, weight_files(folder) + tokenizer_files)
+    return folder, pinned
 
 
 def _download(source: Source, files: list[str]) -> Path:
