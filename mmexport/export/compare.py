@@ -47,22 +47,30 @@ def compare(
                 yield replace(check, subject=f"{check.subject}, {label}")
 
 
+def _check_each_image(
+    subject: str, prompt: Prompt, ours: Sequence[Array], theirs: Array, tolerance: float
+) -> Check:
+    """`ours` has each image's rows, and `theirs` all of them joined. The worst image decides."""
+    bounds = np.cumsum([len(rows) for rows in ours])[:-1]
+    errors = list(map(relative_error, ours, np.split(theirs, bounds)))
+    check = judge(subject, max(errors), tolerance)
+    worst_image = prompt.images[int(np.argmax(errors))]
+    return replace(check, inputs=worst_image.tower_inputs()) if check.failed else check
+
+
 def _check_pixels(prompt: Prompt, expected: Trace) -> Check:
     if expected.pixels is None:
         return Check("pixels", Verdict.NOT_EXECUTED, "the request has no image")
     inputs = [image.tower_inputs() for image in prompt.images]
-    width = expected.pixels.shape[-1]
-    remaining = expected.pixels.reshape(-1, width)
-    if (total := sum(arrays["pixels"].size for arrays in inputs)) != remaining.size:
-        detail = f"{total:,} values, transformers has {remaining.size:,}: the resizing differs"
+    if (total := sum(arrays["pixels"].size for arrays in inputs)) != expected.pixels.size:
+        detail = (
+            f"{total:,} values, transformers has {expected.pixels.size:,}: the resizing differs"
+        )
         return Check("pixels", Verdict.FAILED, detail, inputs[0])
-    errors = []
-    for arrays in inputs:
-        ours = arrays["pixels"].reshape(-1, width)
-        errors.append(relative_error(ours, remaining[: len(ours)]))
-        remaining = remaining[len(ours) :]
-    worst = judge("pixels", max(errors), PIXEL_TOLERANCE)
-    return replace(worst, inputs=inputs[int(np.argmax(errors))])
+    as_rows = (-1, expected.pixels.shape[-1])
+    ours = [arrays["pixels"].reshape(as_rows) for arrays in inputs]
+    theirs = expected.pixels.reshape(as_rows)
+    return _check_each_image("pixels", prompt, ours, theirs, PIXEL_TOLERANCE)
 
 
 def _check_prompt(prompt: Prompt, expected: Trace) -> Check:
@@ -85,20 +93,13 @@ def _check_graphs(model: LoadedModel, prompt: Prompt, expected: Trace) -> Iterat
     if media is None:
         yield Check("tower rows", Verdict.NOT_EXECUTED, "the request has no image")
     else:
-        yield _check_rows(model.memory.read(media)[0], prompt, expected, tolerance)
+        bounds = np.cumsum([image.tokens for image in prompt.images])[:-1]
+        rows = np.split(model.memory.read(media)[0], bounds)
+        yield _check_each_image("tower rows", prompt, rows, expected.media_rows, tolerance)
     prediction = decoder.prefill(prompt, media)
     logits = judge("logits", relative_error(prediction.logits(), expected.logits[0]), tolerance)
     yield replace(logits, inputs=decoder.runner.last_inputs()) if logits.failed else logits
     yield _check_tokens(model, prediction, expected, tolerance)
-
-
-def _check_rows(rows: Array, prompt: Prompt, expected: Trace, tolerance: float) -> Check:
-    bounds = np.cumsum([image.tokens for image in prompt.images])[:-1]
-    pairs = zip(np.split(rows, bounds), np.split(expected.media_rows, bounds), strict=True)
-    errors = [relative_error(ours, theirs) for ours, theirs in pairs]
-    check = judge("tower rows", max(errors), tolerance)
-    worst_image = prompt.images[int(np.argmax(errors))]
-    return replace(check, inputs=worst_image.tower_inputs()) if check.failed else check
 
 
 def _check_tokens(

@@ -15,7 +15,7 @@ from mmexport.runtime.manifest import Port
 
 
 def outdated_reason() -> str | None:
-    """Older versions lack TensorScatter, and get fp16 Attention wrong."""
+    """1.24 lacks TensorScatter, and fails the probe of a correct fp16 tower."""
     if tuple(map(int, ort.__version__.split(".")[:2])) < (1, 25):
         return f"needs onnxruntime 1.25 or newer, found {ort.__version__}"
     return None
