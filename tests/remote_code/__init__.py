@@ -1,0 +1,1 @@
+"""Checkpoint writers and references for the families that transformers cannot run."""
