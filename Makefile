@@ -11,7 +11,7 @@ demo: $(BUNDLE)/manifest.json
 	$(BIN)/mmexport run $(BUNDLE) --image "$(PHOTO)" --prompt "Describe this photo in two sentences."
 
 test: lint
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

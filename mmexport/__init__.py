@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 from mmexport.runtime.errors import MMExportError
 
 if TYPE_CHECKING:
-    from mmexport.runtime.pipeline import Pipeline, Result
+    from mmexport.runtime.pipeline import Pipeline, Result, Segment
 
-__all__ = ["MMExportError", "Pipeline", "Result"]
+__all__ = ["MMExportError", "Pipeline", "Result", "Segment"]
 
 
 def __getattr__(name: str) -> Any:

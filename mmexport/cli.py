@@ -8,16 +8,28 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
+from mmexport.cli_options import (
+    AsJson,
+    Audio,
+    BundlePath,
+    Fps,
+    Images,
+    MaxFrames,
+    MediaOptions,
+    OneTarget,
+    Revision,
+    SamplePrompt,
+    System,
+    Videos,
+    spread_files,
+)
 from mmexport.runtime.choices import Choice, Precision, Target
 from mmexport.runtime.errors import MMExportError, install_hint
-
-if TYPE_CHECKING:
-    from mmexport.runtime.messages import Messages
 
 app = typer.Typer(
     help="Export a multimodal LLM to ONNX and TensorRT, check it against its source, and run it.",
@@ -32,19 +44,6 @@ app = typer.Typer(
 
 class Baseline(Choice):
     TRANSFORMERS = "transformers"
-
-
-BundlePath = Annotated[Path, Argument(metavar="BUNDLE", help="A folder that `build` wrote.")]
-Revision = Annotated[str | None, Option(help="Branch, tag or commit of a hub id.")]
-Images = Annotated[
-    list[Path] | None, Option("--image", metavar="FILE...", help="One or more image files.")
-]
-System = Annotated[str | None, Option(help="System message.")]
-OneTarget = Annotated[Target | None, Option(help="Default: the bundle's fastest usable one.")]
-AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
-SamplePrompt = Annotated[
-    str | None, Option(help="With neither this nor --image, a built-in request is used.")
-]
 
 
 @app.command(
@@ -70,6 +69,12 @@ def build(
         int | None,
         Option(min=1, help="Shrink each image to this many. For SmolVLM, 64 is one tile."),
     ] = None,
+    lora: Annotated[
+        str | None, Option(metavar="ADAPTER", help="Merge this PEFT adapter: a folder or a hub id.")
+    ] = None,
+    no_engines: Annotated[
+        bool, Option("--no-engines", help="Stop at a TensorRT target's ONNX graphs.")
+    ] = False,
 ) -> None:
     """Export a checkpoint to a bundle of ONNX graphs and engines, and check it."""
     with _needs("export"):
@@ -79,8 +84,9 @@ def build(
     from mmexport.runtime.summary import describe
 
     limits = WantedLimits(max_context, max_batch, max_image_tokens)
-    options = BuildOptions(target or (), dtype, limits)
-    bundle, checks = build(Source(model=model, revision=revision), output, options, _progress)
+    options = BuildOptions(target or (), dtype, limits, engines=not no_engines)
+    source = Source(model=model, revision=revision, lora=lora)
+    bundle, checks = build(source, output, options, _progress)
     print(describe(bundle, with_shapes=False), "", *checks, sep="\n")
 
 
@@ -91,9 +97,22 @@ def run(
     bundle: Annotated[
         str, Argument(metavar="BUNDLE", help="A bundle, or a checkpoint to build into a cache.")
     ],
-    prompt: Annotated[str, Option(help="The question.")],
+    prompt: Annotated[
+        str | None, Option(help="The question. Without one, audio is transcribed.")
+    ] = None,
     images: Images = None,
+    videos: Videos = None,
+    audio: Audio = None,
+    fps: Fps = None,
+    max_frames: MaxFrames = None,
+    translate_to: Annotated[
+        str | None,
+        Option(metavar="LANGUAGE", help="Translate the audio: a name or ISO 639-1 code."),
+    ] = None,
     system: System = None,
+    template: Annotated[
+        str | None, Option(help="Another of the model's templates, such as CogVLM2's vqa.")
+    ] = None,
     max_new_tokens: Annotated[int | None, Option(help="Longest answer, in tokens.")] = None,
     temperature: Annotated[float | None, Option(help="0 is greedy.")] = None,
     top_k: Annotated[int | None, Option(help="Draw from this many tokens; 0 for all.")] = None,
@@ -107,13 +126,18 @@ def run(
 ) -> None:
     """Stream an answer. Sampling defaults come from the checkpoint's generation config."""
     from mmexport.runtime.bundle import Bundle
-    from mmexport.runtime.messages import single_question
-    from mmexport.runtime.model import choose_target, load_model
+    from mmexport.runtime.loading import choose_target, load_model
+    from mmexport.runtime.messages import read_messages, single_question
+    from mmexport.runtime.result import finish
     from mmexport.runtime.sampling import Settings, override
 
-    # Decoded first, so that a bad image is not reported only after a long build.
-    messages = single_question(prompt, images or [], system)
+    if prompt is None and not audio:
+        raise MMExportError("give --prompt, or --audio to transcribe")
+    # Read first, so that a bad file is not reported only after a long build.
+    media = MediaOptions(images, videos, audio, fps, max_frames)
+    turns = read_messages(single_question(prompt, media.parts, system))
     opened = Bundle.open(_bundle_for(bundle, revision, target))
+    opened.manifest.require_text()
     settings = Settings(
         max_new_tokens=max_new_tokens,
         temperature=temperature,
@@ -126,16 +150,54 @@ def run(
     sampling = override(opened.manifest.sampling, settings)
     target = choose_target(opened, target)
     _progress(f"running on {target}")
-    model = load_model(opened, target)
-    request = model.request(messages, sampling)
+    answer = load_model(opened, target, turns).answer(turns, sampling, template, translate_to)
     if as_json:
-        print(json.dumps(asdict(model.complete(request))))
+        print(json.dumps(asdict(finish(answer))))
         return
-    for text in model.stream(request):
-        print(text, end="", flush=True)
+    result = finish(answer, lambda text: print(text, end="", flush=True))
     print()
-    if request.result and request.result.finish_reason == "length":
-        _progress("the answer was cut off by --max-new-tokens or the bundle's --max-context")
+    cut = [f"{s.start:.1f}-{s.end:.1f} s" for s in result.segments if s.cut_off]
+    if result.finish_reason == "length":
+        what = ", ".join(cut) or "the answer"
+        _progress(f"cut off by --max-new-tokens or the bundle's --max-context: {what}")
+
+
+@app.command(epilog="Example: mmexport encode smolvlm --image cat.png -o cat.safetensors")
+def encode(
+    bundle: BundlePath,
+    output: Annotated[
+        Path, Option("--output", "-o", metavar="OUT.safetensors", help="File to write.")
+    ],
+    prompt: Annotated[str, Option(help="For a model that gives hidden states.")] = "",
+    images: Images = None,
+    videos: Videos = None,
+    audio: Audio = None,
+    fps: Fps = None,
+    max_frames: MaxFrames = None,
+    system: System = None,
+    target: OneTarget = None,
+) -> None:
+    """Write the tower's rows, which `run` takes in place of the media, and any hidden states."""
+    from mmexport.runtime.bundle import Bundle
+    from mmexport.runtime.loading import choose_target, load_model
+    from mmexport.runtime.media.embeddings import check_destination, save_arrays
+    from mmexport.runtime.messages import read_messages, single_question
+
+    check_destination(output)
+    media = MediaOptions(images, videos, audio, fps, max_frames)
+    if not prompt and not media.parts:
+        raise MMExportError(
+            "there is nothing to encode: give --image, --video, --audio or --prompt"
+        )
+    turns = read_messages(single_question(prompt, media.parts, system))
+    opened = Bundle.open(bundle)
+    target = choose_target(opened, target)
+    _progress(f"running on {target}")
+    arrays = load_model(opened, target, turns, decoder=False).encode(turns)
+    save_arrays(arrays, output)
+    print(
+        *(f"{name}: {array.dtype} {list(array.shape)}" for name, array in arrays.items()), sep="\n"
+    )
 
 
 @app.command(
@@ -148,8 +210,12 @@ def verify(
         str | None, Option(metavar="MODEL", help="Also compare with this model in transformers.")
     ] = None,
     revision: Revision = None,
+    lora: Annotated[
+        str | None, Option(metavar="ADAPTER", help="Apply this to MODEL, with peft.")
+    ] = None,
     prompt: SamplePrompt = None,
     images: Images = None,
+    audio: Audio = None,
     system: System = None,
     max_new_tokens: Annotated[int, Option(min=1, help="Greedy tokens to compare.")] = 32,
     target: Annotated[Target | None, Option(help="Default: all of the bundle's.")] = None,
@@ -160,23 +226,25 @@ def verify(
     """Replay the bundle's probes. Names the first stage that differs, and exits with 1."""
     from itertools import chain
 
+    from mmexport.export.sample import request_or_sample
     from mmexport.export.verify import check_probes, report
     from mmexport.runtime.bundle import Bundle
+    from mmexport.runtime.loading import built_targets, choose_target
     from mmexport.runtime.manifest import Source
     from mmexport.runtime.messages import read_messages
-    from mmexport.runtime.model import built_targets, choose_target
 
     opened = Bundle.open(bundle)
     targets = built_targets(opened, target)
     checks = check_probes(opened, targets)
     if against is not None:
-        turns = read_messages(_request_or_sample(prompt, images, system))
+        media = MediaOptions(images, audio=audio).parts
+        turns = read_messages(request_or_sample(opened.manifest.media, prompt, media, system))
         with _needs("export"):
             from mmexport.export.compare import compare
-        source = Source(model=against, revision=revision)
+        source = Source(model=against, revision=revision, lora=lora)
         checks = chain(checks, compare(opened, source, turns, max_new_tokens, targets))
-    elif prompt or images or system or revision:
-        raise MMExportError("--prompt, --image, --system and --revision need --against MODEL")
+    elif prompt or images or audio or system or revision or lora:
+        raise MMExportError("a request, --revision and --lora need --against MODEL")
     report(checks, save_inputs)
     if target is not None:
         choose_target(opened, target)  # a target that was named must have been executed
@@ -200,6 +268,7 @@ def bench(
     ] = None,
     prompt: SamplePrompt = None,
     images: Images = None,
+    audio: Audio = None,
     max_new_tokens: Annotated[int, Option(min=2, help="Always generated in full.")] = 64,
     runs: Annotated[int, Option(min=1, help="Timed runs, after one warm-up.")] = 5,
     target: OneTarget = None,
@@ -207,17 +276,21 @@ def bench(
 ) -> None:
     """Time the first token and decoding."""
     from mmexport.export.bench import bench, format_report
+    from mmexport.export.sample import request_or_sample
     from mmexport.runtime.bundle import Bundle
+    from mmexport.runtime.loading import choose_target
     from mmexport.runtime.manifest import Source
-    from mmexport.runtime.model import choose_target
 
     opened = Bundle.open(bundle)
     source = None
     if baseline is not None:
         with _needs("export"):
             import mmexport.export.reference  # noqa: F401
-        source = Source(model=model) if model else opened.manifest.source
-    messages = _request_or_sample(prompt, images, None)
+        source = opened.manifest.source
+        source = Source(model=model, lora=source.lora) if model else source
+    messages = request_or_sample(
+        opened.manifest.media, prompt, MediaOptions(images, audio=audio).parts
+    )
     target = choose_target(opened, target)
     report = bench(opened, target, messages, max_new_tokens, runs, source, _progress)
     print(json.dumps(report) if as_json else format_report(report))
@@ -247,35 +320,13 @@ def _bundle_for(model: str, revision: str | None, target: Target | None) -> Path
         return cached_bundle(Source(model=model, revision=revision), target, _progress)
 
 
-def _request_or_sample(
-    prompt: str | None, images: list[Path] | None, system: str | None
-) -> "Messages":
-    from mmexport.export import sample
-    from mmexport.runtime.messages import single_question
-
-    if prompt is None:
-        return single_question(sample.PROMPT, images or [sample.sample_image()], system)
-    return single_question(prompt, images or [], system)
-
-
-def spread_images(arguments: list[str]) -> list[str]:
-    """`--image a b` becomes `--image a --image b`, since the parser takes one value at a time."""
-    spread: list[str] = []
-    for argument in arguments:
-        follows_image = spread[-2:-1] == ["--image"] or "".join(spread[-1:]).startswith("--image=")
-        if follows_image and not argument.startswith("-") and not Path(argument).is_dir():
-            spread.append("--image")
-        spread.append(argument)
-    return spread
-
-
 def main() -> None:
     # So that a terminated build removes its temporary files.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     if isinstance(sys.stdout, io.TextIOWrapper):  # a legacy code page lacks most characters
         sys.stdout.reconfigure(errors="replace")
     try:
-        app(spread_images(sys.argv[1:]), prog_name="mmexport")
+        app(spread_files(sys.argv[1:]), prog_name="mmexport")
     except (MMExportError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(1)

@@ -1,55 +1,100 @@
-"""Each checkpoint and bundle is made once, by the first test that asks for it."""
+"""Each checkpoint and bundle is made once, by the first test of any worker that asks for it."""
 
-from functools import cache
+import gc
+import os
+import pickle
+import shutil
 
 import pytest
+from filelock import FileLock
 
+from mmexport.export import assembly
 from mmexport.export.build import BuildOptions, build
 from mmexport.export.cpu_check import CpuCheckBackend
 from mmexport.export.limits import WantedLimits
-from mmexport.runtime.backends import unusable_reason
+from mmexport.runtime.backends.selection import unusable_reason
 from mmexport.runtime.bundle import Bundle
 from mmexport.runtime.choices import Precision, Target
+from mmexport.runtime.loading import load_model
 from mmexport.runtime.manifest import Source
-from mmexport.runtime.model import LoadedModel, load_model
-from tests import checkpoints
+from mmexport.runtime.model import LoadedModel
+from tests.families import WRITERS
 from tests.stand_ins.gpu import StandInGpu
 from tests.support import shared_reference
 
 # More than one prefill chunk, and not a multiple of the cache's rounding.
-LIMITS = WantedLimits(max_context=700, max_batch=3)
+MAX_CONTEXT = 700
+SHARED = "shared_"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _trace_each_block_once():
+    """Tracing is most of a tiny build, and many builds have the same blocks."""
+    trace, traces = assembly.trace, {}
+
+    def remembered(block, precision):
+        key = pickle.dumps(block), precision
+        if key not in traces:
+            traces[key] = trace(block, precision)
+        return traces[key]
+
+    gc.freeze()  # or every collection walks all that torch and transformers imported
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(assembly, "trace", remembered)
+        yield
 
 
 @pytest.fixture(scope="session")
-def checkpoint(tmp_path_factory):
-    @cache
-    def get(name):
-        if name == "shared_qwen2_vl":
-            return shared_reference() / "qwen2_vl" / "checkpoint"
-        return getattr(checkpoints, name)(tmp_path_factory.mktemp(name))
+def once(tmp_path_factory):
+    """`make` fills a folder, which is then moved: nothing may depend on where it was made."""
+    root = tmp_path_factory.getbasetemp()
+    root = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
+
+    def get(name, make):
+        first, moved = root / f"{name}.first", root / f"{name} moved é"
+        with FileLock(root / f"{name}.lock"):
+            if not moved.exists():
+                shutil.rmtree(first, ignore_errors=True)
+                first.mkdir()
+                make(first)
+                first.rename(moved)
+        return moved
 
     return get
 
 
 @pytest.fixture(scope="session")
-def bundle(checkpoint, tmp_path_factory):
+def checkpoint(once):
+    def get(name):
+        if name.startswith(SHARED):
+            return shared_reference() / name.removeprefix(SHARED) / "checkpoint"
+        return once(name, WRITERS[name])
+
+    return get
+
+
+@pytest.fixture(scope="session")
+def bundle(checkpoint, once):
     """By default, with every target that can be built without a GPU."""
 
-    @cache
-    def built(name, precision, targets):
+    def get(name, precision="fp32", targets=None):
+        source, key = (
+            Source(model=str(checkpoint(name))),
+            "-".join([name, precision, *(targets or ())]),
+        )
+        # The shared checkpoints' graphs are checked, and our own ones' engines too.
+        engines = bool(targets) or not name.startswith(SHARED)
         if targets is None:
-            on_cpu = [] if precision == "bf16" else [Target.CPU]
-            targets = [*on_cpu, Target.CUDA, Target.TENSORRT_RTX]
-        options = BuildOptions(targets, Precision(precision), LIMITS)
-        folder = tmp_path_factory.mktemp(f"{name}-{precision}")
-        return build(Source(model=str(checkpoint(name))), folder / "first", options, print)[0]
+            targets = [
+                *([] if precision == "bf16" else [Target.CPU]),
+                Target.CUDA,
+                Target.TENSORRT_RTX,
+            ]
+        limits = WantedLimits(MAX_CONTEXT, max_batch=1 if "ming_image" in name else 3)
+        options = BuildOptions(targets, Precision(precision), limits, engines)
+        return Bundle.open(once(key, lambda folder: build(source, folder, options, print)))
 
-    @cache
-    def moved(*key):
-        folder = built(*key).folder
-        return Bundle.open(folder.rename(folder.with_name("moved bundle é")))
-
-    return lambda name, precision="fp32", targets=None: moved(name, precision, targets)
+    return get
 
 
 @pytest.fixture

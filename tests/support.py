@@ -7,14 +7,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 import pytest
 import skimage
 from PIL import Image
+from safetensors.torch import load_file, save_file
 
 PHOTOS = Path(skimage.data_dir)
 CAT, ROCKET = PHOTOS / "chelsea.png", PHOTOS / "rocket.jpg"
-FAMILIES = ["idefics3", "qwen2_vl"]
 
 
 def shared_reference():
@@ -29,9 +30,28 @@ def photo(path, size=None):
     return image.resize(size) if size else image
 
 
-def ask(text, *images):
-    parts = [{"type": "image", "image": image} for image in images]
+def pan(frames, size):
+    """[frames, height, width, 3], moving across a photo."""
+    whole = np.asarray(photo(CAT))
+    return np.stack([whole[90:, 9 * n :][: size[1], : size[0]] for n in range(frames)])
+
+
+def speech(seconds):
+    """At 16 kHz: a wandering tone in noise, with no pauses."""
+    times = np.arange(round(seconds * 16000)) / 16000
+    noise = np.random.default_rng(len(times)).normal(0, 0.03, len(times))
+    return np.float32(0.3 * np.sin(5000 * times + 900 * np.sin(3 * times)) + noise)
+
+
+def ask(text, *media):
+    """Each of `media` is an image, or a part such as {"video": ...}."""
+    parts = [part if isinstance(part, dict) else {"image": part} for part in media]
+    parts = [{"type": next(iter(part)), **part} for part in parts]
     return [{"role": "user", "content": [*parts, {"type": "text", "text": text}]}]
+
+
+def say(text, role="assistant"):
+    return {"role": role, "content": [{"type": "text", "text": text}]}
 
 
 def mmexport(*arguments, **options):
@@ -67,3 +87,13 @@ def overwrite_weight(bundle_folder, component, name, change):
     with (bundle_folder / tensor.location).open("r+b") as file:
         file.seek(tensor.offset)
         file.write(change(values).astype(values.dtype).tobytes())
+
+
+def merge_shards(folder, change=lambda tensors: None):
+    tensors = {}
+    for shard in folder.glob("*.safetensors"):
+        tensors |= {name: tensor.clone() for name, tensor in load_file(shard).items()}
+        shard.unlink()
+    (folder / "model.safetensors.index.json").unlink(missing_ok=True)
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})

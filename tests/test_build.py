@@ -9,7 +9,6 @@ from pathlib import Path
 import onnx_ir as ir
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from mmexport import MMExportError, Pipeline
 from mmexport.export import staging
@@ -22,19 +21,9 @@ from mmexport.runtime.manifest import Source
 from mmexport.runtime.messages import read_messages
 from mmexport.runtime.template import ChatTemplate
 from tests import source_model
-from tests.support import CAT, ask, copy_of, edit_json, error_of, mmexport, photo
+from tests.support import CAT, ask, copy_of, edit_json, error_of, merge_shards, mmexport, photo
 
 EMBEDDING = "model.embed_tokens.weight"
-
-
-def merge_shards(folder, change=lambda tensors: None):
-    tensors = {}
-    for shard in folder.glob("*.safetensors"):
-        tensors |= {name: tensor.clone() for name, tensor in load_file(shard).items()}
-        shard.unlink()
-    (folder / "model.safetensors.index.json").unlink()
-    change(tensors)
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
 def first_shard(folder):
@@ -211,7 +200,7 @@ def test_sampling_defaults_come_from_the_generation_config(source, do_sample, te
     stored = settings | {"do_sample": do_sample, "temperature": 0.1, "eos_token_id": [5, 4]}
     edit_json(source / "generation_config.json", lambda config: config.update(stored))
     opened = Checkpoint(source)
-    sampling = TextAssets(opened, family_of(opened.config)(opened)).sampling
+    sampling = TextAssets(opened, family_of(opened.config)(opened).text).sampling
     expected = settings | {"temperature": temperature, "end_token_ids": (5, 4)}
     assert sampling.model_dump(include=set(expected)) == expected
 
@@ -227,6 +216,6 @@ def test_sampling_defaults_come_from_the_generation_config(source, do_sample, te
 def test_string_content_reaches_the_prompt_whatever_the_template_expects(source, template):
     (source / "chat_template.jinja").write_text(template)
     opened = Checkpoint(source)
-    text = TextAssets(opened, family_of(opened.config)(opened))
+    text = TextAssets(opened, family_of(opened.config)(opened).text)
     turns = read_messages([{"role": "user", "content": "Be brief."}])
     assert ChatTemplate(text.prompt, text.tokenizer).render(turns) == "Be brief."

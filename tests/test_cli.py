@@ -7,7 +7,7 @@ import re
 import pytest
 
 from mmexport import Pipeline
-from mmexport.cli import spread_images
+from mmexport.cli_options import spread_files
 from tests import source_model
 from tests.support import CAT, ROCKET, ask, copy_of, edit_json, error_of, mmexport, photo
 
@@ -17,7 +17,7 @@ def folder(bundle):
     return bundle("qwen2_vl").folder
 
 
-@pytest.mark.parametrize("command", ["build", "run", "verify", "inspect", "bench"])
+@pytest.mark.parametrize("command", ["build", "run", "encode", "verify", "inspect", "bench"])
 def test_help_has_an_example(command):
     assert f"Example: mmexport {command}" in mmexport(command, "--help").stdout
 
@@ -108,13 +108,14 @@ def test_a_path_that_is_nothing_is_named(tmp_path):
     ("typed", "parsed"),
     [
         ("run b --image x y z --json", "run b --image x --image y --image z --json"),
+        ("run b --audio x=1 y --video z w", "run b --audio x=1 --audio y --video z --video w"),
         ("run b --image=x y", "run b --image=x --image y"),
         ("run --image x . --prompt p", "run --image x . --prompt p"),
         ("run b --prompt p --image x --image y", "run b --prompt p --image x --image y"),
     ],
 )
-def test_image_takes_several_files(typed, parsed):
-    assert spread_images(typed.split()) == parsed.split()
+def test_media_options_take_several_files(typed, parsed):
+    assert spread_files(typed.split()) == parsed.split()
 
 
 def test_inspect_shows_shapes_limits_engines_and_memory(folder):

@@ -1,76 +1,107 @@
-"""Every lowering, in every precision, gives the source model's numbers."""
+"""Every family, in every lowering and precision, gives the source model's numbers."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
 from mmexport.runtime.messages import read_messages
-from tests import source_model
-from tests.executions import EXECUTIONS
-from tests.support import CAT, FAMILIES, ROCKET, ask, photo, shared_reference
+from tests import families
+from tests.executions import CPU, EXECUTIONS, WITHOUT_STAND_INS
+from tests.families import FAMILIES, TEXT_FAMILIES, conversations
+from tests.support import ask, shared_reference
 
-pytestmark = pytest.mark.parametrize("execution", EXECUTIONS)
+STATES = ("query_states", "direct_states", "final_hidden_states")
 
-CONVERSATIONS = {
-    "text": ask("What differs?"),
-    "one pixel": ask("Describe the picture.", photo(CAT, (1, 1))),
-    "wide and tall": ask("What differs?", photo(ROCKET, (257, 27)), photo(CAT, (90, 400))),
-    # The first prefill chunk ends inside the second image.
-    "several turns": [
-        {"role": "system", "content": [{"type": "text", "text": "Be brief."}]},
-        *ask("Describe the picture.", photo(CAT, (40, 30))),
-        {"role": "assistant", "content": [{"type": "text", "text": "{filler}"}]},
-        *ask("And this?", photo(ROCKET)),
-    ],
-}
+every_execution = pytest.mark.parametrize("execution", EXECUTIONS)
 
 
-def prefill(model, messages):
-    prompt = model.prompter(read_messages(messages))
-    return model.decoder.prefill(prompt, model.tower.encode(prompt.images))
+def prompt_of(model, messages):
+    return model.prompter(read_messages(messages))
 
 
-def with_chunk_boundary_in_last_image(model, messages):
-    def filled(count):
-        text = [{"type": "text", "text": "~" * count}]
-        return [*messages[:2], {"role": "assistant", "content": text}, *messages[3:]]
-
-    last_media_row = np.flatnonzero(model.prompter(read_messages(filled(1))).merge_index >= 0)[-1]
-    messages = filled(1 + 512 + 2 - last_media_row)
-    assert (model.prompter(read_messages(messages)).merge_index[511:513] >= 0).all()
-    return messages
+def prefill(model, prompt):
+    return model.decoder.prefill(prompt, model.tower.encode(prompt.media))
 
 
+def outputs_of(model, prompt, tokens=()):
+    """The logits after the prompt and after each token, or else the final states."""
+    if not model.manifest.writes_text:
+        media = model.tower.encode(prompt.media)
+        return model.state_runner.states(prompt, media)["final_hidden_states"]
+    logits = [prefill(model, prompt).logits()]
+    logits += [model.decoder.decode([token])[0].logits() for token in tokens]
+    model.decoder.release(0)
+    return logits
+
+
+def check_against_source(model, checkpoint, family, execution):
+    for messages in conversations(family):
+        expected = families.expected(family, checkpoint, messages, 6)
+        prompt = prompt_of(model, messages)
+        assert prompt.token_ids.tolist() == expected.prompt_ids
+        if model.manifest.writes_text:
+            logits = outputs_of(model, prompt, expected.token_ids[:-1])
+            execution.assert_close(logits, expected.logits)
+            continue
+        arrays = model.encode(read_messages(messages))
+        # The first two are parts of the last, and too few rows to outweigh a near tie.
+        for name in STATES if execution.computes_in == "fp32" else STATES[-1:]:
+            execution.assert_close(arrays[name], getattr(expected, name), routed=True)
+
+
+@every_execution
 @pytest.mark.parametrize("family", FAMILIES)
-def test_prefill_and_decode_equal_transformers(load, checkpoint, family, execution):
+def test_results_equal_the_source_models(load, checkpoint, family, execution):
+    check_against_source(load(family, execution), checkpoint, family, execution)
+
+
+def test_glm_asrs_original_format_equals_the_converted_model(load, checkpoint):
+    check_against_source(load("glm_asr_original", CPU), checkpoint, "glm_asr_original", CPU)
+
+
+@every_execution
+@pytest.mark.parametrize("family", FAMILIES)
+def test_chunked_prefill_equals_whole_prefill(load, family, execution):
+    """Chunks of 7 end inside every image, and leave one row over now and then."""
     model = load(family, execution)
-    for name, messages in CONVERSATIONS.items():
-        if name == "several turns":
-            messages = with_chunk_boundary_in_last_image(model, messages)
-        expected = source_model.answer(checkpoint(family), messages, 6)
-        assert model.prompter(read_messages(messages)).token_ids.tolist() == expected.prompt_ids
-        logits = [prefill(model, messages).logits()]
-        logits += [model.decoder.decode([token])[0].logits() for token in expected.token_ids[:-1]]
-        model.decoder.release(0)
-        execution.assert_close(logits, expected.logits)
+    prompt = prompt_of(model, conversations(family)[-1])
+    assert len(prompt) <= 512
+    whole = outputs_of(model, prompt, [5])
+    for component in model.manifest.decoders:
+        profile = component.profiles["prefill"]
+        profile["sequence"] = profile["sequence"].model_copy(update={"max": 7})
+    routed = not model.manifest.writes_text
+    execution.assert_close(outputs_of(model, prompt, [5]), whole, routed)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@every_execution
+@pytest.mark.parametrize("family", TEXT_FAMILIES)
+def test_cached_decoding_equals_a_full_recompute(load, family, execution):
+    model = load(family, execution)
+    prompt, tokens = prompt_of(model, conversations(family)[-1]), [5, 6, 7]
+    longer = replace(
+        prompt,
+        token_ids=np.append(prompt.token_ids, tokens),
+        merge_index=np.append(prompt.merge_index, [-1] * 3),
+        positions=np.hstack([prompt.positions, prompt.positions[:, -1:] + np.arange(1, 4)]),
+    )
+    execution.assert_close(outputs_of(model, prompt, tokens)[-1:], outputs_of(model, longer))
+
+
+@every_execution
+@pytest.mark.parametrize("family", TEXT_FAMILIES)
 def test_ragged_batch_equals_its_rows_run_alone(load, family, execution):
     model = load(family, execution)
     decoder = model.decoder
-    requests = [CONVERSATIONS[name] for name in ("wide and tall", "text", "one pixel")]
+    prompts = [prompt_of(model, conversations(family)[index]) for index in (-1, 0, 1)]
     tokens = np.arange(40, 52).reshape(3, 4).tolist()
-    alone = []
-    for messages, row in zip(requests, tokens, strict=True):
-        prefill(model, messages)
-        alone.append([decoder.decode([token])[0].logits() for token in row])
-        decoder.release(0)
+    alone = [outputs_of(model, *pair)[1:] for pair in zip(prompts, tokens, strict=True)]
 
-    for messages in requests:
-        prefill(model, messages)
+    for prompt in prompts:
+        prefill(model, prompt)
     for step, slots in enumerate([[0, 1, 2], [0, 1, 2], [2, 1], [1]]):
         if step >= 2:
             decoder.release(0)  # the last sequence moves into the gap
@@ -79,29 +110,39 @@ def test_ragged_batch_equals_its_rows_run_alone(load, family, execution):
         execution.assert_close(together, [alone[row][step] for row in slots])
 
 
-@pytest.mark.parametrize("name", ["text", "image", "two_images"])
-def test_qwen2_vl_reference_case(load, name, execution):
+def reference_runs():
+    """The cases are in fp32. One family's also stand for the 16-bit types, to save builds."""
+    return [
+        pytest.param(family, *run.values, id=f"{family}-{run.id}", marks=run.marks)
+        for family in FAMILIES
+        for run in WITHOUT_STAND_INS
+        if family != "idefics3" and (family == "qwen2_vl" or run.values[0].precision == "fp32")
+    ]
+
+
+@pytest.mark.parametrize(("family", "execution"), reference_runs())
+def test_every_reference_case(load, family, execution):
     root = shared_reference()
-    cases = json.loads((root / "qwen2_vl" / "cases.json").read_bytes())
-    (case,) = (case for case in cases if case["name"] == name)
-    expected = load_file(root / "qwen2_vl" / "expected.safetensors")
-    model = load("shared_qwen2_vl", execution)
-
-    def assert_matches(actual, key, fp32_tolerance):
-        execution.assert_close(actual, expected[f"{name}.{key}"])
-        if execution.computes_in == "fp32":
-            np.testing.assert_allclose(actual, expected[f"{name}.{key}"], 0, fp32_tolerance)
-
-    messages = ask(case["prompt"], *(root / image for image in case["images"]))
-    prompt = model.prompter(read_messages(messages))
-    assert prompt.token_ids.tolist() == case["input_ids"]
-    np.testing.assert_array_equal(prompt.positions, expected[f"{name}.position_ids"])
-    media = model.tower.encode(prompt.images)
-    if case["images"]:
-        assert_matches(model.memory.read(media)[0], "media_embeds", 2e-4)
-    prediction = model.decoder.prefill(prompt, media)
-    assert_matches(prediction.logits(), "logits", 1e-3)
-    tokens = [int(prediction.top_ids[0])]
-    while len(tokens) < len(case["token_ids"]):
-        tokens.append(int(model.decoder.decode(tokens[-1:])[0].top_ids[0]))
-    assert tokens == case["token_ids"]
+    cases = json.loads((root / family / "cases.json").read_bytes())
+    stored = load_file(root / family / "expected.safetensors")
+    model = load(f"shared_{family}", execution)
+    assert cases
+    for case in cases:
+        prefix = f"{case['name']}."
+        expected = {k.removeprefix(prefix): v for k, v in stored.items() if k.startswith(prefix)}
+        keys = {"image": "images", "video": "video", "audio": "audio"}
+        media = [{kind: root / path} for kind, key in keys.items() for path in case[key]]
+        turns = read_messages(ask(case["prompt"], *media))
+        prompt = model.prompter(turns)
+        assert prompt.token_ids.tolist() == case["input_ids"]
+        np.testing.assert_array_equal(prompt.positions.squeeze(), expected.pop("position_ids"))
+        actual = model.encode(turns) if media or not model.manifest.writes_text else {}
+        if model.manifest.writes_text:
+            logits = outputs_of(model, prompt, case["token_ids"][:-1])
+            actual["logits"] = logits[0]
+            assert np.argmax(logits, axis=-1).tolist() == case["token_ids"]
+        for name, values in expected.items():
+            execution.assert_close(actual[name], values, routed=name in STATES)
+            if execution.computes_in == "fp32":
+                tolerance = 2e-4 if name == "media_embeds" else 1e-3
+                np.testing.assert_allclose(actual[name], values, 0, tolerance)

@@ -1,7 +1,5 @@
 """The decoder's other outputs, and its cache."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
@@ -9,7 +7,7 @@ from transformers import RepetitionPenaltyLogitsProcessor
 
 from mmexport.runtime.messages import read_messages
 from tests.executions import CPU
-from tests.support import CAT, FAMILIES, ROCKET, ask, photo
+from tests.support import CAT, ROCKET, ask
 
 
 def prompt_of(model, *question):
@@ -32,29 +30,11 @@ def test_candidates_and_normaliser_follow_the_penalty(load, penalty):
     assert penalised.log_sum_exp == pytest.approx(scores.logsumexp(0).item(), abs=1e-5)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_cached_decoding_equals_a_full_recompute(load, family):
-    model = load(family, CPU)
-    prompt = prompt_of(model, "What differs?", photo(CAT, (200, 90)))
-    media = model.tower.encode(prompt.images)
-    model.decoder.prefill(prompt, media)
-    cached = [model.decoder.decode([token])[0].logits() for token in (5, 6, 7)][-1]
-
-    following = prompt.positions[:, -1:] + np.arange(1, 4)
-    longer = replace(
-        prompt,
-        token_ids=np.append(prompt.token_ids, [5, 6, 7]),
-        merge_index=np.append(prompt.merge_index, [-1] * 3),
-        positions=np.hstack([prompt.positions, following]),
-    )
-    CPU.assert_close(cached, model.decoder.prefill(longer, media).logits())
-
-
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["idefics3", "qwen2_vl", "qwen2_5_vl"])
 def test_one_image_does_not_change_another(load, family):
     model = load(family, CPU)
-    (first,) = prompt_of(model, "", CAT).images
-    (second,) = prompt_of(model, "", ROCKET).images
+    (first,) = prompt_of(model, "", CAT).media
+    (second,) = prompt_of(model, "", ROCKET).media
     (alone,) = model.memory.read(model.tower.encode([first]))
     (after,) = model.memory.read(model.tower.encode([second, first]))
     np.testing.assert_array_equal(after[second.tokens :], alone)

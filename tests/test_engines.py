@@ -9,15 +9,18 @@ import tensorrt_rtx as trt
 
 from mmexport.export import engines
 from mmexport.export.build import BuildOptions, build
-from mmexport.export.limits import WantedLimits, decoder_profiles
+from mmexport.export.limits import WantedLimits
+from mmexport.export.profiles import decoder_profiles
 from mmexport.export.targets import add_target, choose_targets, default_precision
 from mmexport.runtime.bundle import Bundle
 from mmexport.runtime.choices import Precision, Target
 from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.manifest import Source
 from mmexport.runtime.summary import describe
+from tests import published
 from tests.executions import PRECISIONS
-from tests.support import FAMILIES, copy_of
+from tests.families import FAMILIES
+from tests.support import copy_of, error_of, mmexport
 
 RTX = Target.TENSORRT_RTX
 
@@ -49,13 +52,16 @@ def test_every_component_gets_an_engine(bundle, family, precision):
         assert engine.fused_attention == (precision != "fp32")
 
 
-@pytest.mark.parametrize("precision", [Precision.FP16, Precision.BF16])
-@pytest.mark.parametrize("widths", ["smolvlm_256m_widths", "qwen2_vl_2b_widths"])
+@pytest.mark.parametrize(
+    ("model", "layers", "precision"),
+    [("SmolVLM-256M", 4, Precision.FP16), ("Qwen2-VL-2B", 2, Precision.BF16)],
+)
 def test_at_real_widths_weights_are_stored_once_and_decode_memory_is_flat(
-    checkpoint, tmp_path, widths, precision
+    tmp_path, model, layers, precision
 ):
+    source = Source(model=str(published.write(model, tmp_path / "checkpoint", layers)))
     options = BuildOptions([RTX], precision, WantedLimits())
-    built, _ = build(Source(model=str(checkpoint(widths))), tmp_path / "bundle", options, print)
+    built, _ = build(source, tmp_path / "bundle", options, print)
     for component in built.manifest.components:
         engine = engine_of(component)
         assert engine.fused_attention
@@ -65,7 +71,17 @@ def test_at_real_widths_weights_are_stored_once_and_decode_memory_is_flat(
     short = rebuilt_with_context(built, 1024)
     long_decode = engine_of(built.manifest.decoder).activation_bytes["decode"]
     assert long_decode <= engine_of(short.manifest.decoder).activation_bytes["decode"]
-    shutil.rmtree(built.folder)
+    shutil.rmtree(tmp_path)
+
+
+def test_without_engines_a_bundle_is_checked_but_says_that_it_cannot_run(checkpoint, tmp_path):
+    output = tmp_path / "bundle"
+    process = mmexport("build", checkpoint("glm_asr"), "-o", output, "--no-engines")
+    assert "tensorrt (no engines)" in process.stdout
+    assert "decoder probe, tensorrt: not executed (built with --no-engines)" in process.stdout
+    assert "decoder probe, tensorrt graph on the CPU: passed" in process.stdout
+    assert not list(output.glob("*.engine"))
+    assert "built with --no-engines" in error_of(mmexport("run", output, "--prompt", "Say."))
 
 
 def test_a_context_too_long_for_the_fused_kernel_builds_and_says_so(bundle, tmp_path):

@@ -58,7 +58,7 @@ def test_rows_and_cache_stay_on_the_device(built, load, stand_in_gpu, execution)
     steps = []
     for text in ("", "~" * 600):
         prompt = model.prompter(read_messages(ask(text, CAT)))
-        moved, _ = traffic(lambda p=prompt: model.decoder.prefill(p, model.tower.encode(p.images)))
+        moved, _ = traffic(lambda p=prompt: model.decoder.prefill(p, model.tower.encode(p.media)))
         assert moved[cudaMemcpyKind.cudaMemcpyDeviceToHost] < 600  # 64 candidates and two flags
         steps.append(traffic(lambda: model.decoder.decode([5])))
         model.decoder.release(0)

@@ -1,24 +1,40 @@
 """Resizing, patches, tiles and positions, against transformers and tables worked by hand."""
 
+import math
+
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 from transformers import Idefics3ImageProcessorPil, Qwen2VLImageProcessorPil
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
+from transformers.vision_utils import get_vision_window_index
 
-from mmexport.export.limits import WantedLimits, settle
+from mmexport.export.limits import WantedLimits
+from mmexport.export.limits import settle as settle_media
 from mmexport.graphs.families.idefics3 import LAYOUT
 from mmexport.runtime.errors import MMExportError
-from mmexport.runtime.manifest import Patches, Pixels, Rotary, Tiles
-from mmexport.runtime.media import patches, plan_image, tiles
-from mmexport.runtime.positions import RotaryAngles, grid_positions
+from mmexport.runtime.media import patches, tiles
+from mmexport.runtime.media.planning import plan_image
+from mmexport.runtime.media.specs import MediaSpecs, Patches, Pixels, Tiles
+from mmexport.runtime.media.windows import window_inputs
+from mmexport.runtime.positions import Rotary, RotaryAngles, Span, lay_out
 from tests.support import CAT, photo
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 edges = st.integers(1, 40) | st.integers(1, 5000)
 MEAN, STD = (0.4, 0.5, 0.6), (0.2, 0.3, 0.25)
+
+
+def settle(wanted, image, context):
+    settled, media = settle_media(wanted, MediaSpecs(image=image), context)
+    return settled, media.image
+
+
+def pixels_of(planned):
+    return np.concatenate([batch["pixels"] for batch in planned.tower_batches(3)])
 
 
 def tile_spec(longest_edge=2048, split=True, tile_size=512):
@@ -59,8 +75,12 @@ def test_tiles_equal_the_processors(width, height, longest_edge, split):
     spec = tile_spec(longest_edge, split, 32)
     planned = plan_image(spec, image)
     expected = processor([[image]], input_data_format="channels_last")["pixel_values"][0]
-    np.testing.assert_array_equal(planned.tower_inputs()["pixels"], expected)
-    assert planned.prompt_text("§").count("§") == planned.tokens == 64 * len(expected)
+    np.testing.assert_array_equal(pixels_of(planned), expected)
+    assert (
+        tiles.tiles_text(spec, planned.tile_grid, "§").count("§")
+        == planned.tokens
+        == 64 * len(expected)
+    )
     assert len(expected) <= tiles.max_tiles(spec)
 
 
@@ -70,7 +90,7 @@ def test_patches_equal_the_processors(size):
     processor = Qwen2VLImageProcessorPil(max_pixels=50000, image_mean=MEAN, image_std=STD)
     expected = processor([image], input_data_format="channels_last")
     planned = plan_image(patch_spec(max_pixels=50000), image)
-    np.testing.assert_array_equal(planned.tower_inputs()["pixels"][0], expected["pixel_values"])
+    np.testing.assert_array_equal(pixels_of(planned)[0], expected["pixel_values"])
     _, rows, columns = expected["image_grid_thw"][0]
     assert planned.resized_size == (columns * 14, rows * 14)
 
@@ -88,15 +108,55 @@ def test_token_grid_equals_the_processors_and_fits_the_profile(width, height, fe
         height, width, 28, spec.min_pixels, spec.max_pixels
     )
     assert rows * columns <= patches.max_tokens(spec)
+    assert math.ceil(rows / 4) * math.ceil(columns / 4) <= patches.max_windows(rows * columns, 4)
+
+
+@seeded
+@given(st.integers(1, 13), st.integers(1, 13), st.integers(1, 5))
+def test_windows_equal_transformers(rows, columns, window):
+    order, bounds = get_vision_window_index(
+        torch.tensor([[1, 2 * rows, 2 * columns]]), 2, window * 28, 14
+    )
+    inputs = window_inputs(rows, columns, window, 4)
+    members, mask = inputs["window_patches"], inputs["window_mask"]
+    assert (members[mask][::4] // 4).tolist() == order.tolist()
+    assert mask.sum(axis=1).tolist() == bounds.diff().tolist()
+    assert members.ravel()[inputs["patch_slots"]].tolist() == list(range(4 * rows * columns))
 
 
 def test_grid_positions_table():
     """Two text rows, a 2 x 3 image, one text row, a 2 x 1 image, one text row."""
     is_media = np.array([0, 0, 1, 1, 1, 1, 1, 1, 0, 1, 1, 0], bool)
-    assert grid_positions(is_media, [(1, 2, 3), (1, 2, 1)]).tolist() == [
+    assert lay_out("grid", is_media, [Span((1, 2, 3)), Span((1, 2, 1))]).tolist() == [
         [0, 1, 2, 2, 2, 2, 2, 2, 5, 6, 6, 8],
         [0, 1, 2, 2, 2, 3, 3, 3, 5, 6, 7, 8],
         [0, 1, 2, 3, 4, 2, 3, 4, 5, 6, 6, 8],
+    ]
+
+
+def test_timed_grid_positions_table():
+    """One text row, three steps of 1 x 2 that lie 2.5 apart, one text row."""
+    is_media = np.array([0, 1, 1, 1, 1, 1, 1, 0], bool)
+    assert lay_out("grid", is_media, [Span((3, 1, 2), time_step=2.5)]).tolist() == [
+        [0, 1, 1, 3, 3, 6, 6, 7],
+        [0, 1, 1, 1, 1, 1, 1, 7],
+        [0, 1, 2, 1, 2, 1, 2, 7],
+    ]
+
+
+def test_shared_positions_table():
+    """One text row, four patches between their markers, two text rows."""
+    is_media = np.array([0, 1, 1, 1, 1, 1, 1, 0, 0], bool)
+    assert lay_out("shared", is_media, [Span((1, 1, 6))]).tolist() == [[0, 1, 2, 2, 2, 2, 3, 4, 5]]
+
+
+def test_centred_positions_table():
+    """A 1 x 5 block, which reaches below zero, one text row, a 3 x 2 block, one text row."""
+    is_media = np.array([1, 1, 1, 1, 1, 0, 1, 1, 1, 1, 1, 1, 0], bool)
+    assert lay_out("centred", is_media, [Span((1, 1, 5)), Span((1, 3, 2))]).tolist() == [
+        [0, 0, 0, 0, 0, 1, 2, 2, 2, 2, 2, 2, 3],
+        [0, 0, 0, 0, 0, 1, 1, 1, 2, 2, 3, 3, 3],
+        [-2, -1, 0, 1, 2, 1, 2, 3, 2, 3, 2, 3, 3],
     ]
 
 

@@ -9,7 +9,7 @@ import pytest
 from PIL import ExifTags, Image
 
 from mmexport import MMExportError
-from mmexport.runtime.media.loading import load_image
+from mmexport.runtime.media.image_reading import load_image
 from mmexport.runtime.messages import read_messages
 from tests.support import CAT, photo
 
@@ -92,7 +92,7 @@ def test_transparency_is_white_and_deep_grey_is_scaled(encoded, colour):
         ([{"role": "user"}], "needs content"),
         ([{"role": "user", "content": "\ud800"}], "not valid Unicode"),
         (with_part({"type": "text", "text": 3}), r"content\[0\] needs a string"),
-        (with_part({"type": "video", "video": "a.mp4"}), "takes text and images"),
+        (with_part({"type": "file", "file": "a.pdf"}), "use text, image, video or audio"),
         (with_part({"type": "image"}), "holds no image"),
         (with_part({"image": "missing.png"}), "image missing.png: No such file"),
         (with_part({"image": b"text"}), "not in a known image format"),

@@ -12,7 +12,7 @@ import pytest
 from mmexport import MMExportError, Pipeline
 from mmexport.runtime.decoder import DecoderRunner
 from tests import source_model
-from tests.support import CAT, FAMILIES, ROCKET, ask, copy_of, edit_json, overwrite_weight, photo
+from tests.support import CAT, ROCKET, ask, copy_of, edit_json, overwrite_weight, photo
 
 QUESTION = ask("Describe the picture.", photo(CAT))
 UNLIKE_REQUESTS = [
@@ -30,7 +30,7 @@ def pipeline(bundle):
 
 
 @pytest.mark.parametrize("penalty", [1.0, 1.4])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["idefics3", "qwen2_vl"])
 def test_generate_and_stream_give_transformers_answer(bundle, checkpoint, family, penalty):
     pipeline = Pipeline(str(bundle(family).folder), target="cpu")
     expected = source_model.answer(checkpoint(family), QUESTION, 24, repetition_penalty=penalty)

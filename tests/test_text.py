@@ -27,8 +27,8 @@ def original(checkpoint):
 def encode(bundle, tokenizer):
     def with_template(*parts, template=None):
         spec = bundle("qwen2_vl").manifest.prompt
-        spec = spec.model_copy(update={"template": template or spec.template})
-        return ChatTemplate(spec, tokenizer).encode([Turn("user", parts)], [])
+        spec = spec.model_copy(update={"templates": {"chat": template}} if template else {})
+        return ChatTemplate(spec, tokenizer).encode([Turn("user", parts)], str)
 
     return with_template
 

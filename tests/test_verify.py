@@ -5,18 +5,23 @@ import onnxruntime
 import pytest
 from polygraphy.json import load_json
 
+from mmexport import MMExportError
 from mmexport.export.compare import compare
+from mmexport.export.cpu_check import CpuCheckBackend
+from mmexport.export.reference import Reference
+from mmexport.export.segments import SegmentedProgram
 from mmexport.export.verify import check_probes
-from mmexport.runtime.backends import unusable_reason
+from mmexport.runtime.backends.selection import unusable_reason
 from mmexport.runtime.bundle import Bundle
 from mmexport.runtime.choices import Target
 from mmexport.runtime.comparison import Verdict, relative_error, tolerance_for
 from mmexport.runtime.decoder import DecoderRunner
 from mmexport.runtime.manifest import Source
 from mmexport.runtime.messages import read_messages
+from mmexport.runtime.probes import replay
+from mmexport.runtime.runner import Runner
 from tests.support import (
     CAT,
-    FAMILIES,
     ROCKET,
     ask,
     copy_of,
@@ -40,7 +45,7 @@ def scaled(component, name, factor):
     return lambda folder: overwrite_weight(folder, component, name, lambda values: values * factor)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["idefics3", "qwen2_5_vl"])
 def test_a_good_bundle_passes_every_stage(bundle, checkpoint, family):
     arguments = ["--against", checkpoint(family), "--image", CAT, ROCKET, "--prompt", "Say."]
     process = mmexport("verify", bundle(family).folder, *arguments)
@@ -48,6 +53,38 @@ def test_a_good_bundle_passes_every_stage(bundle, checkpoint, family):
     stages = ["tower probe, cpu", "decoder probe, cpu", "pixels", "prompt"]
     for stage in [*stages, "tower rows, cpu", "logits, cpu", "tokens, cpu"]:
         assert f"{stage}: passed" in process.stdout
+
+
+def test_an_audio_bundle_passes_every_stage(bundle, checkpoint):
+    process = mmexport("verify", bundle("glm_asr").folder, "--against", checkpoint("glm_asr"))
+    for stage in ["features", "prompt", "tower rows, cpu", "logits, cpu", "tokens, cpu"]:
+        assert f"{stage}: passed" in process.stdout
+
+
+@pytest.mark.parametrize("family", ["tarsier2", "glm_asr_original"])
+def test_a_checkpoint_that_transformers_would_fill_at_random_is_no_reference(
+    bundle, checkpoint, family
+):
+    with pytest.raises(MMExportError, match="transformers cannot load"):
+        Reference(Source(model=str(checkpoint(family))), bundle(family).manifest)
+
+
+@pytest.mark.parametrize(("family", "precision"), [("ming_image", "bf16"), ("cogvlm2", "fp16")])
+def test_a_graph_that_is_checked_in_parts_is_held_to_its_probe(
+    bundle, tmp_path, monkeypatch, family, precision
+):
+    monkeypatch.setattr("mmexport.export.cpu_check.SEGMENT_BYTES", 60_000)
+    folder = copy_of(bundle(family, precision).folder, tmp_path)
+
+    def verdicts(target):
+        opened, backend = Bundle.open(folder), CpuCheckBackend(target)
+        runners = [Runner(backend, opened, component) for component in opened.manifest.components]
+        assert all(isinstance(p, SegmentedProgram) for r in runners for p in r.programs.values())
+        return [replay(runner, opened, "").verdict for runner in runners]
+
+    assert {*verdicts(Target.CUDA), *verdicts(Target.TENSORRT_RTX)} == {Verdict.PASSED}
+    scaled("decoder", "layers.1.input_layernorm", -1)(folder)
+    assert verdicts(Target.TENSORRT_RTX)[:2] == [Verdict.PASSED, Verdict.FAILED]
 
 
 def test_what_could_not_run_is_never_called_passed(bundle):
@@ -65,10 +102,17 @@ def test_what_could_not_run_is_never_called_passed(bundle):
 @pytest.mark.parametrize(
     ("damage", "stage"),
     [
-        (in_manifest(lambda m: m["image"]["pixels"].update(resample=2)), "pixels"),
-        (in_manifest(lambda m: m["image"].update(min_pixels=1, max_pixels=10**6)), "pixels"),
+        (in_manifest(lambda m: m["media"]["image"]["pixels"].update(resample=2)), "pixels"),
         (
-            in_manifest(lambda m: m["prompt"].update(template=" " + m["prompt"]["template"] + "x")),
+            in_manifest(lambda m: m["media"]["image"].update(min_pixels=1, max_pixels=10**6)),
+            "pixels",
+        ),
+        (
+            in_manifest(
+                lambda m: m["prompt"]["templates"].update(
+                    chat=" " + m["prompt"]["templates"]["chat"] + "x"
+                )
+            ),
             "prompt",
         ),
         (scaled("tower", "merger.mlp.2.weight", 1.01), "tower rows, cpu"),

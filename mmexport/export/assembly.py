@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from mmexport.export.lowering.editing import CACHED_ATTENTION_DOMAIN
+from mmexport.export.lowering.editing import OWN_DOMAIN
 from mmexport.export.tracing import OPSET, trace
 from mmexport.graphs.blocks import Block, Step, Weight
 from mmexport.runtime.choices import Precision
@@ -29,7 +29,7 @@ def assemble(
     precision: Precision,
 ) -> ir.Model:
     values = {port.name: _typed(ir.Value(), port) for port in stage.inputs}
-    opsets = {"": OPSET, CACHED_ATTENTION_DOMAIN: 1}
+    opsets = {"": OPSET, OWN_DOMAIN: 1}
     graph = ir.Graph(list(values.values()), [], nodes=[], opset_imports=opsets, name=stage.name)
     traces: dict[Block, ir.Graph] = {}
     for step in steps:

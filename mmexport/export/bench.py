@@ -9,9 +9,10 @@ from typing import Any
 from mmexport.runtime.bundle import Bundle
 from mmexport.runtime.choices import Target
 from mmexport.runtime.errors import MMExportError
+from mmexport.runtime.loading import load_model
 from mmexport.runtime.manifest import Source
 from mmexport.runtime.messages import Messages, read_messages
-from mmexport.runtime.model import load_model
+from mmexport.runtime.result import finish
 from mmexport.runtime.sampling import override
 
 
@@ -36,12 +37,13 @@ def bench(
 ) -> dict[str, Any]:
     """Medians over `runs`, after a warm-up. End tokens are ignored, so the work is always equal."""
     manifest = bundle.manifest
+    manifest.require_text()
     model = load_model(bundle, target)
     sampling = override(
         manifest.sampling.model_copy(update={"end_token_ids": ()}),
         {"max_new_tokens": new_tokens, "temperature": 0, "repetition_penalty": 1},
     )
-    prompt_tokens = len(model.request(messages, sampling).prompt)
+    prompt_tokens = len(model.prompter(read_messages(messages)))
     if prompt_tokens + new_tokens > manifest.limits.max_context:
         raise MMExportError(
             f"{prompt_tokens:,} prompt tokens and {new_tokens:,} new ones do not fit this bundle's "
@@ -50,7 +52,7 @@ def bench(
 
     def ours() -> tuple[list[int], Timing]:
         started = time.perf_counter()
-        result = model.complete(model.request(messages, sampling))
+        result = finish(model.answer(read_messages(messages), sampling))
         elapsed = time.perf_counter() - started
         timing = Timing(result.first_token_seconds, result.decode_tokens_per_second, elapsed)
         return result.token_ids, timing

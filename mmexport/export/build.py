@@ -10,9 +10,11 @@ import onnx_ir as ir
 
 from mmexport.export.assembly import assemble
 from mmexport.export.checkpoint import Checkpoint
-from mmexport.export.hub import locate
-from mmexport.export.limits import WantedLimits, decoder_profiles, settle, tower_profiles
+from mmexport.export.hub import locate, locate_adapter
+from mmexport.export.limits import WantedLimits, settle
+from mmexport.export.merging import MergedCheckpoint, check_vocabulary
 from mmexport.export.probe_recording import record_probes
+from mmexport.export.profiles import decoder_profiles, tower_profiles
 from mmexport.export.staging import check_destination, staged
 from mmexport.export.targets import Progress, add_target, choose_targets, default_precision
 from mmexport.export.text_assets import TextAssets
@@ -34,6 +36,7 @@ class BuildOptions:
     targets: Sequence[Target] = ()
     precision: Precision | None = None
     limits: WantedLimits = WantedLimits()  # noqa: RUF009  (it is frozen)
+    engines: bool = True
 
 
 def build(
@@ -42,18 +45,13 @@ def build(
     """Any failure, a failed probe included, leaves the destination as it was."""
     destination = destination.resolve()  # "." would vanish when its folder is replaced
     check_destination(destination)
-    targets = choose_targets(options.targets, options.precision)
+    targets = choose_targets(options.targets, options.precision, options.engines)
     progress(f"reading {source.model}")
-    folder, source = locate(source, check_config=family_of)
-    checkpoint = Checkpoint(folder)
-    definition = family_of(checkpoint.config)(checkpoint)
-    weights = _weights_of(definition.tower + definition.decoder)
-    checkpoint.check_tensors(weights, definition.unused_tensors)
-    text = TextAssets(checkpoint, definition)
+    source, checkpoint, definition, text = _read(source)
     precision = options.precision or default_precision(targets, checkpoint.precision)
     manifest = _plan(source, definition, text, precision, options)
     limits = manifest.limits
-    if limits.max_image_tokens >= limits.max_context:
+    if limits.max_image_tokens and limits.max_image_tokens >= limits.max_context:
         progress(
             f"note: an image may take {limits.max_image_tokens:,} tokens and the context holds "
             f"{limits.max_context:,}, so large ones are refused; --max-image-tokens shrinks them"
@@ -65,13 +63,30 @@ def build(
         bundle = _export(bundle, definition, checkpoint, progress)
         for target in targets:
             progress(f"lowering for {target}")
-            bundle = add_target(bundle, target, progress)
+            bundle = add_target(bundle, target, progress, options.engines)
         _write_manifest(bundle)
         progress("checking the probes")
         checks = list(check_probes(Bundle.open(workspace), targets))
         if failed := next((check for check in checks if check.failed), None):
             raise MMExportError(f"the new bundle was discarded, because {failed}")
     return Bundle.open(destination), checks
+
+
+def _read(source: Source) -> tuple[Source, Checkpoint, ModelDefinition, TextAssets]:
+    """Refuses all that can be seen without reading the weights."""
+    adapter, lora = locate_adapter(source.lora) if source.lora else (None, None)
+    folder, source = locate(source, check_config=family_of)
+    checkpoint = Checkpoint(folder)
+    define = family_of(checkpoint.config)
+    definition = define(checkpoint)
+    steps = [step for each in definition.components.values() for step in each]
+    checkpoint.check_tensors(_weights_of(steps), definition.unused_tensors)
+    text = TextAssets(checkpoint, definition.text)
+    if adapter is not None:
+        checkpoint = MergedCheckpoint(checkpoint, definition, adapter)
+        check_vocabulary(adapter, text.tokenizer)
+        definition = define(checkpoint)  # the head may no longer be tied
+    return source.model_copy(update={"lora": lora}), checkpoint, definition, text
 
 
 def _write_manifest(bundle: Bundle) -> None:
@@ -92,7 +107,10 @@ def _plan(
     precision: Precision,
     options: BuildOptions,
 ) -> Manifest:
-    settled, image = settle(options.limits, definition.image, definition.max_context)
+    settled, media = settle(options.limits, definition.media, definition.max_context)
+    writes_text = definition.queries is None
+    if settled.max_batch > 1 and not writes_text:
+        raise MMExportError("--max-batch does not apply: this model decodes no text")
 
     def component(name: str, steps: Sequence[Step], profiles: dict[str, Profile]) -> Component:
         inputs, outputs = outer_ports(steps, precision)
@@ -105,18 +123,23 @@ def _plan(
         )
         return Component(name=name, weights=f"{name}.weights", profiles=profiles, stages=(stage,))
 
+    media_decoder = None
+    if steps := definition.media_decoder:
+        media_decoder = component("media_decoder", steps, decoder_profiles(settled, decodes=False))
     return Manifest(
         mmexport_version=version("mmexport"),
         source=source,
         family=definition.family,
         precision=precision,
         limits=settled,
-        image=image,
+        media=media,
         prompt=text.prompt,
         positions=definition.positions,
         sampling=text.sampling,
-        tower=component("tower", definition.tower, tower_profiles(image, settled)),
-        decoder=component("decoder", definition.decoder, decoder_profiles(settled)),
+        tower=component("tower", definition.tower, tower_profiles(media, settled)),
+        decoder=component("decoder", definition.decoder, decoder_profiles(settled, writes_text)),
+        media_decoder=media_decoder,
+        queries=definition.queries,
     )
 
 
@@ -125,7 +148,7 @@ def _export(
 ) -> Bundle:
     """Writes all that needs torch: weights, portable graphs and probes."""
     precision = bundle.manifest.precision
-    steps = {"tower": definition.tower, "decoder": definition.decoder}
+    steps = definition.components
     store = WeightStore(bundle.folder, precision)
     for component in bundle.manifest.components:
         progress(f"writing the {component.name}'s weights")

@@ -7,11 +7,17 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
-from mmexport.export.hub import locate_settings
+from mmexport.export.hub import NESTED_COMPANIONS, locate_settings, model_folder
 from mmexport.export.targets import Progress, choose_targets
 from mmexport.runtime.bundle import is_bundle
 from mmexport.runtime.choices import Target
 from mmexport.runtime.manifest import Source
+
+
+def _files_of(root: Path) -> list[Path]:
+    folder = model_folder(root)
+    paths = [*sorted(folder.iterdir()), *(folder.parent / name for name in NESTED_COMPANIONS)]
+    return [path for path in paths if path.is_file()]
 
 
 def cached_bundle(source: Source, target: Target | None, progress: Progress) -> Path:
@@ -19,7 +25,7 @@ def cached_bundle(source: Source, target: Target | None, progress: Progress) -> 
     (target,) = choose_targets([target] if target else [], None)
     folder, pinned = locate_settings(source)
     # A commit never changes, and its folder grows when the weights arrive.
-    files = [] if pinned.revision else [path for path in sorted(folder.iterdir()) if path.is_file()]
+    files = [] if pinned.revision else _files_of(folder)
     stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
     identity = repr((version("mmexport"), str(target), pinned.model, pinned.revision, stamps))
     root = Path(os.environ.get("MMEXPORT_CACHE") or user_cache_path("mmexport"))

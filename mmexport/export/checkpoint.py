@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +15,58 @@ from mmexport.graphs.blocks import Weight
 from mmexport.runtime.choices import Precision
 from mmexport.runtime.errors import MMExportError
 
+_VALUES_PER_MAPPING = 1 << 26
 _PRECISIONS = {"F32": Precision.FP32, "F16": Precision.FP16, "BF16": Precision.BF16}
 
 
 @dataclass(frozen=True)
-class _Stored:
+class StoredTensor:
     file: Path
+    key: str
     shape: tuple[int, ...]
     dtype: str
+
+    def read(self) -> torch.Tensor:
+        # A mapping that stayed open would keep every page resident, and opening a file parses
+        # its whole header. So one is shared by a few neighbouring tensors.
+        file, reads = _open(self.file, self.file.stat().st_mtime_ns)
+        reads.append(math.prod(self.shape))
+        tensor: torch.Tensor = file.get_tensor(self.key)
+        if sum(reads) > _VALUES_PER_MAPPING:
+            _open.cache_clear()
+        return tensor
+
+
+@lru_cache(maxsize=1)
+def _open(path: Path, _version: int) -> tuple[Any, list[int]]:
+    return safe_open(path, "pt"), []
+
+
+def read_headers(path: Path) -> dict[str, StoredTensor]:
+    try:
+        with safe_open(path, "pt") as file:
+            headers = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+            return {
+                key: StoredTensor(path, key, tuple(header.get_shape()), header.get_dtype())
+                for key, header in headers.items()
+            }
+    except SafetensorError as error:
+        raise MMExportError(
+            f"{path} is not a whole safetensors file ({error}): download it again"
+        ) from error
+
+
+def _read_folder(folder: Path) -> dict[str, StoredTensor]:
+    tensors: dict[str, StoredTensor] = {}
+    for name in weight_files(folder):
+        if not (folder / name).is_file():
+            raise MMExportError(
+                f"{folder} has no {name}: only safetensors weights are read"
+                if name == SINGLE_FILE
+                else f"missing shard {name}: {folder} is incomplete, download it again"
+            )
+        tensors |= read_headers(folder / name)
+    return tensors
 
 
 def _listing(names: Collection[str]) -> str:
@@ -52,20 +96,33 @@ class Checkpoint:
         return settings
 
     @property
+    def video_processor(self) -> dict[str, Any]:
+        """In the order that transformers looks."""
+        nested = self.json("processor_config.json").get("video_processor")
+        return nested or self.json("video_preprocessor_config.json") or self.image_processor
+
+    @property
     def tensor_names(self) -> Collection[str]:
-        return self._stored.keys()
+        return self.stored.keys()
 
     @property
     def precision(self) -> Precision:
         """That of the largest tensor, since configs often misstate it."""
-        largest = max(self._stored.values(), key=lambda stored: math.prod(stored.shape))
+        largest = max(self.stored.values(), key=lambda stored: math.prod(stored.shape))
         return _PRECISIONS[largest.dtype]
 
     def tensor(self, name: str) -> torch.Tensor:
-        # Opened for each tensor: a mapping that stayed open would keep every page resident.
-        with safe_open(self._stored[name].file, "pt") as file:
-            tensor: torch.Tensor = file.get_tensor(name)
-        return tensor
+        return self.stored[name].read()
+
+    def attach(self, sibling: str) -> dict[str, Any]:
+        folder = self.folder.absolute().parent / sibling
+        if not (config := read_json(folder / "config.json")):
+            raise MMExportError(
+                f"{folder / 'config.json'} is missing: this model needs the {sibling} folder "
+                "that is published beside it"
+            )
+        self.stored |= {f"{sibling}/{key}": each for key, each in _read_folder(folder).items()}
+        return config
 
     def check_tensors(self, weights: Iterable[Weight], unused: Collection[str]) -> None:
         """The stored tensors must be exactly those of the model that the config describes."""
@@ -73,19 +130,20 @@ class Checkpoint:
             source: shape
             for weight in weights
             for source, shape in zip(weight.sources, weight.shapes, strict=True)
+            if source is not None
         }
-        if missing := wanted.keys() - self._stored.keys():
+        if missing := wanted.keys() - self.stored.keys():
             raise MMExportError(
                 f"missing tensor {_listing(missing)}: the checkpoint is incomplete, "
                 "or its config.json is another model's"
             )
-        if left_over := self._stored.keys() - wanted.keys() - set(unused):
+        if left_over := self.stored.keys() - wanted.keys() - set(unused):
             raise MMExportError(
                 f"left-over tensor {_listing(left_over)}: the model in config.json has no use for "
                 "it, and ignoring it could change the answers; merge or remove it"
             )
         for name, shape in wanted.items():
-            stored = self._stored[name]
+            stored = self.stored[name]
             flat = stored.shape
             if len(flat) > 2:
                 flat = (flat[0], math.prod(flat[1:]))
@@ -98,23 +156,5 @@ class Checkpoint:
                 raise MMExportError(f"tensor {name} is {stored.dtype}, not fp32, fp16 or bf16")
 
     @cached_property
-    def _stored(self) -> dict[str, _Stored]:
-        tensors = {}
-        for name in weight_files(self.folder):
-            path = self.folder / name
-            if not path.is_file():
-                raise MMExportError(
-                    f"{self.folder} has no {name}: only safetensors weights are read"
-                    if name == SINGLE_FILE
-                    else f"missing shard {name}: {self.folder} is incomplete, download it again"
-                )
-            try:
-                with safe_open(path, "pt") as file:
-                    for key in file.keys():  # noqa: SIM118  (it is not a mapping)
-                        header = file.get_slice(key)
-                        tensors[key] = _Stored(path, tuple(header.get_shape()), header.get_dtype())
-            except SafetensorError as error:
-                raise MMExportError(
-                    f"{path} is not a whole safetensors file ({error}): download it again"
-                ) from error
-        return tensors
+    def stored(self) -> dict[str, StoredTensor]:
+        return _read_folder(self.folder)

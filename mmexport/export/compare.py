@@ -20,6 +20,7 @@ from mmexport.runtime.prompt import Prompt, Prompter
 from mmexport.runtime.template import load_tokenizer
 
 PIXEL_TOLERANCE = 1e-5  # far below one level of 255
+FEATURE_TOLERANCE = 1e-3  # transformers' fp32 spectrum is noisy in the quietest bins
 
 
 def compare(
@@ -34,10 +35,10 @@ def compare(
     prompt = Prompter(manifest, load_tokenizer(bundle.file(TOKENIZER_FILE)))(turns)
     new_tokens = min(max_new_tokens, manifest.limits.max_context - len(prompt))
     expected = Reference(source, manifest).trace(turns, new_tokens)
-    yield _check_pixels(prompt, expected)
+    yield _check_tower_input(prompt, expected, is_audio=manifest.media.audio is not None)
     yield _check_prompt(prompt, expected)
     for target in targets:
-        for label, backend in backends_to_check(target):
+        for label, backend in backends_to_check(bundle, target):
             if isinstance(backend, str):
                 yield Check(
                     f"tower rows, logits and tokens, {label}", Verdict.NOT_EXECUTED, backend
@@ -47,30 +48,32 @@ def compare(
                 yield replace(check, subject=f"{check.subject}, {label}")
 
 
-def _check_each_image(
+def _check_each_item(
     subject: str, prompt: Prompt, ours: Sequence[Array], theirs: Array, tolerance: float
 ) -> Check:
-    """`ours` has each image's rows, and `theirs` all of them joined. The worst image decides."""
+    """`ours` has each item's rows, and `theirs` all of them joined. The worst item decides."""
     bounds = np.cumsum([len(rows) for rows in ours])[:-1]
     errors = list(map(relative_error, ours, np.split(theirs, bounds)))
     check = judge(subject, max(errors), tolerance)
-    worst_image = prompt.images[int(np.argmax(errors))]
-    return replace(check, inputs=worst_image.tower_inputs()) if check.failed else check
+    worst = prompt.media[int(np.argmax(errors))]
+    return replace(check, inputs=next(worst.tower_batches(1))) if check.failed else check
 
 
-def _check_pixels(prompt: Prompt, expected: Trace) -> Check:
-    if expected.pixels is None:
-        return Check("pixels", Verdict.NOT_EXECUTED, "the request has no image")
-    inputs = [image.tower_inputs() for image in prompt.images]
-    if (total := sum(arrays["pixels"].size for arrays in inputs)) != expected.pixels.size:
-        detail = (
-            f"{total:,} values, transformers has {expected.pixels.size:,}: the resizing differs"
-        )
-        return Check("pixels", Verdict.FAILED, detail, inputs[0])
-    as_rows = (-1, expected.pixels.shape[-1])
-    ours = [arrays["pixels"].reshape(as_rows) for arrays in inputs]
-    theirs = expected.pixels.reshape(as_rows)
-    return _check_each_image("pixels", prompt, ours, theirs, PIXEL_TOLERANCE)
+def _check_tower_input(prompt: Prompt, expected: Trace, is_audio: bool) -> Check:
+    name, tolerance = ("features", FEATURE_TOLERANCE) if is_audio else ("pixels", PIXEL_TOLERANCE)
+    if expected.tower_input is None:
+        return Check(name, Verdict.NOT_EXECUTED, "the request has no media")
+    width = expected.tower_input.shape[-1]
+    theirs = expected.tower_input.reshape(-1, width)
+    ours = [np.concatenate([b[name] for b in item.tower_batches(1)]) for item in prompt.media]
+    total = sum(values.size for values in ours)
+    if is_audio:  # transformers also prepares a last window that is too short to give a token
+        theirs = theirs[: total // width]
+    if total != theirs.size:
+        detail = f"{total:,} values, transformers has {theirs.size:,}: the resizing differs"
+        return Check(name, Verdict.FAILED, detail, next(prompt.media[0].tower_batches(1)))
+    rows = [values.reshape(-1, width) for values in ours]
+    return _check_each_item(name, prompt, rows, theirs, tolerance)
 
 
 def _check_prompt(prompt: Prompt, expected: Trace) -> Check:
@@ -89,13 +92,13 @@ def _check_prompt(prompt: Prompt, expected: Trace) -> Check:
 def _check_graphs(model: LoadedModel, prompt: Prompt, expected: Trace) -> Iterator[Check]:
     decoder = model.decoder
     tolerance = tolerance_of(model.tower.runner, decoder.runner)
-    media = model.tower.encode(prompt.images, require_finite=False)
+    media = model.tower.encode(prompt.media, require_finite=False)
     if media is None:
-        yield Check("tower rows", Verdict.NOT_EXECUTED, "the request has no image")
+        yield Check("tower rows", Verdict.NOT_EXECUTED, "the request has no media")
     else:
-        bounds = np.cumsum([image.tokens for image in prompt.images])[:-1]
+        bounds = np.cumsum([item.tokens for item in prompt.media])[:-1]
         rows = np.split(model.memory.read(media)[0], bounds)
-        yield _check_each_image("tower rows", prompt, rows, expected.media_rows, tolerance)
+        yield _check_each_item("tower rows", prompt, rows, expected.media_rows, tolerance)
     prediction = decoder.prefill(prompt, media)
     logits = judge("logits", relative_error(prediction.logits(), expected.logits[0]), tolerance)
     yield replace(logits, inputs=decoder.runner.last_inputs()) if logits.failed else logits

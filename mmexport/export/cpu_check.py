@@ -1,6 +1,6 @@
 """Runs a GPU target's graphs on the CPU, which checks their numbers but not the GPU's."""
 
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,10 +8,14 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from mmexport.export.lowering.retype import widen_bf16
-from mmexport.runtime.backends.ort import OrtBackend
+from mmexport.export.segments import SegmentedProgram
+from mmexport.runtime.backends.interface import Program
+from mmexport.runtime.backends.ort import OrtBackend, OrtProgram
 from mmexport.runtime.bundle import Bundle
 from mmexport.runtime.choices import Precision
-from mmexport.runtime.manifest import Port
+from mmexport.runtime.manifest import Component, Port, Stage
+
+SEGMENT_BYTES = 1 << 29
 
 
 def outdated_reason() -> str | None:
@@ -22,14 +26,19 @@ def outdated_reason() -> str | None:
 
 
 class CpuCheckBackend(OrtBackend):
-    """The file runs as it is, except that bf16 is retyped to fp32 on the way in."""
+    """The file's own nodes run: bf16 is retyped to fp32, and a large graph is taken in parts."""
 
-    def model(self, bundle: Bundle, graph: Path) -> str | bytes:
-        if bundle.manifest.precision != Precision.BF16:
-            return str(graph)
-        model = ir.load(graph)
+    def load(self, bundle: Bundle, component: Component, stage: Stage) -> Program:
+        is_large = bundle.file(component.weights).stat().st_size > 2 * SEGMENT_BYTES
+        if bundle.manifest.precision != Precision.BF16 and not is_large:
+            return super().load(bundle, component, stage)
+        graph = bundle.file(stage.targets[self.target].graph)
+        model, open_session = ir.load(graph), partial(self.open_session, bundle, graph)
         widen_bf16(model)
-        return bytes(ir.to_proto(model).SerializeToString())
+        if is_large:
+            return SegmentedProgram(model, SEGMENT_BYTES, open_session)
+        session = open_session(ir.to_proto(model).SerializeToString())
+        return OrtProgram(session, self.memory, component, stage)
 
     def dtype_of(self, port: Port) -> np.dtype[Any]:
         return np.dtype(port.dtype.replace("bfloat16", "float32"))
@@ -38,7 +47,7 @@ class CpuCheckBackend(OrtBackend):
         options = super().session_options(bundle)
         # Folding, prepacking or the default order would hold an fp32 copy of every weight at once.
         options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
-        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+        options.enable_mem_pattern = False
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.add_session_config_entry("session.disable_prepacking", "1")
         options.add_session_config_entry(

@@ -1,7 +1,7 @@
 """Finding a checkpoint: a folder as it is, or a hub id by downloading only what is needed."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +25,15 @@ SETTINGS_FILES = [
     "processor_config.json",
     "special_tokens_map.json",
     "tokenizer.json",
+    "tokenizer.model",
     "tokenizer_config.json",
+    "video_preprocessor_config.json",
 ]
 SLOW_TOKENIZER_FILES = ["merges.txt", "vocab.json"]
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+# In the repository of a whole image pipeline: the language model, and what it needs beside it.
+NESTED_MODEL = "mllm"
+NESTED_COMPANIONS = ["mlp/config.json", f"mlp/{SINGLE_FILE}"]
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -43,6 +49,11 @@ def read_json(path: Path) -> dict[str, Any]:
     return fields
 
 
+def model_folder(root: Path) -> Path:
+    nested = root / NESTED_MODEL
+    return nested if (nested / "config.json").is_file() else root
+
+
 def weight_files(folder: Path) -> list[str]:
     """As in transformers, a single file wins over an index left beside it."""
     weight_map = read_json(folder / INDEX_FILE).get("weight_map")
@@ -55,7 +66,7 @@ def weight_files(folder: Path) -> list[str]:
     return names
 
 
-def locate_settings(source: Source) -> tuple[Path, Source]:
+def locate_settings(source: Source, files: Sequence[str] = SETTINGS_FILES) -> tuple[Path, Source]:
     """The checkpoint's folder, perhaps without its weights, and its absolute path or its commit."""
     folder = Path(source.model).expanduser()
     if folder.is_dir():
@@ -66,7 +77,7 @@ def locate_settings(source: Source) -> tuple[Path, Source]:
         validate_repo_id(source.model)
     except HFValidationError as error:
         raise MMExportError(f"{source.model} is neither a folder nor a hub id") from error
-    folder = _download(source, SETTINGS_FILES)
+    folder = _download(source, [*files, *(f"{NESTED_MODEL}/{name}" for name in files)])
     return folder, Source(model=source.model, revision=folder.name)
 
 
@@ -74,13 +85,25 @@ def locate(
     source: Source, check_config: Callable[[Mapping[str, Any]], object] | None = None
 ) -> tuple[Path, Source]:
     """With the weights. `check_config` may refuse a model before they are downloaded."""
-    folder, pinned = locate_settings(source)
+    root, pinned = locate_settings(source)
+    folder = model_folder(root)
     if pinned.revision is not None:
         if check_config is not None:
             check_config(read_json(folder / "config.json"))
         tokenizer_files = [] if (folder / "tokenizer.json").is_file() else SLOW_TOKENIZER_FILES
-        _download(pinned, weight_files(folder) + tokenizer_files)
+        files = weight_files(folder) + tokenizer_files
+        if folder != root:
+            files = [f"{NESTED_MODEL}/{name}" for name in files] + NESTED_COMPANIONS
+        _download(pinned, files)
     return folder, pinned
+
+
+def locate_adapter(name: str) -> tuple[Path, str]:
+    """The adapter's folder, and its absolute path or its hub id."""
+    tokenizer_files = ["added_tokens.json", "tokenizer.json", "tokenizer_config.json"]
+    files = [ADAPTER_CONFIG, ADAPTER_WEIGHTS, *tokenizer_files]
+    folder, source = locate_settings(Source(model=name), files)
+    return folder, source.model
 
 
 def _download(source: Source, files: list[str]) -> Path:

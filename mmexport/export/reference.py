@@ -5,25 +5,33 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
+from PIL import Image
 from transformers.generation.streamers import BaseStreamer
 from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
 
-from mmexport.export.hub import locate
+from mmexport.export.adapter import read_adapter
+from mmexport.export.hub import locate, locate_adapter
 from mmexport.graphs.torch_backend import torch_dtype
 from mmexport.runtime.backends.memory import Array
 from mmexport.runtime.choices import Precision
 from mmexport.runtime.errors import MMExportError
-from mmexport.runtime.manifest import ImageSpec, Manifest, Source, Tiles
+from mmexport.runtime.manifest import Manifest, Source
+from mmexport.runtime.media.audio_reading import Recording
+from mmexport.runtime.media.planning import Media
+from mmexport.runtime.media.specs import Patches, Tiles
 from mmexport.runtime.messages import Turn
+
+FAMILIES = ("idefics3", "qwen2_vl", "qwen2_5_vl", "glm_asr")  # that transformers loads as they are
 
 
 @dataclass(frozen=True)
 class Trace:
     """What transformers computed at each stage, decoding greedily."""
 
-    pixels: Array | None
+    tower_input: Array | None  # pixels, or log-mel features
     prompt_ids: Array
     media_rows: Array
     logits: Array  # [new tokens, vocabulary]
@@ -49,6 +57,11 @@ class Reference:
         precision: Precision = Precision.FP32,
         on_gpu: bool = False,
     ) -> None:
+        if manifest.family not in FAMILIES:
+            raise MMExportError(
+                f"transformers cannot load {manifest.family} checkpoints, so there is nothing to "
+                "compare with: verify without --against replays the probes"
+            )
         folder, _ = locate(source)
         if on_gpu and not torch.cuda.is_available():
             raise MMExportError(
@@ -56,20 +69,29 @@ class Reference:
             )
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-        safely = {"trust_remote_code": False}
+        safely: dict[str, Any] = {"trust_remote_code": False}
         try:
             config = transformers.AutoConfig.from_pretrained(folder, **safely)
             processor_class = without_video(PROCESSOR_MAPPING[type(config)])
-            self._processor = processor_class.from_pretrained(folder, backend="pil", **safely)
-            self._model: Any = transformers.AutoModelForImageTextToText.from_pretrained(
-                folder, dtype=torch_dtype(precision.dtype), use_safetensors=True, **safely
+            pil = {"backend": "pil"} if manifest.media.image else {}
+            self._processor = processor_class.from_pretrained(folder, **pil, **safely)
+            model, loading = transformers.AutoModelForMultimodalLM.from_pretrained(
+                folder,
+                dtype=torch_dtype(precision.dtype),
+                use_safetensors=True,
+                output_loading_info=True,
+                **safely,
             )
+            if missing := loading["missing_keys"]:  # it would fill them at random
+                raise ValueError(f"it finds no {min(missing)}")
         except Exception as error:  # it raises many types for a bad checkpoint
             reason = " ".join(str(error).split())[:300]
             raise MMExportError(f"transformers cannot load {source.model}: {reason}") from error
+        self._model: Any = _with_adapter(model, source.lora) if source.lora else model
         self._model.to("cuda" if on_gpu else "cpu")
-        _apply_image_limit(self._processor.image_processor, manifest.image)
-        self._takes_strings = manifest.prompt.takes_strings
+        if isinstance(image := manifest.media.image, Tiles | Patches):
+            _apply_image_limit(self._processor.image_processor, image)
+        self._manifest = manifest
 
     def trace(self, turns: Sequence[Turn], max_new_tokens: int) -> Trace:
         inputs = self._inputs(turns)
@@ -83,11 +105,13 @@ class Reference:
                 inputs, max_new_tokens, output_logits=True, return_dict_in_generate=True
             )
         prompt_ids = inputs["input_ids"][0]
-        pixels = inputs.get("pixel_values")
+        tower_input = inputs.get("pixel_values", inputs.get("input_features"))
+        placeholders = list(self._manifest.prompt.placeholders.values())
+        media_ids = torch.tensor(self._processor.tokenizer.convert_tokens_to_ids(placeholders))
         return Trace(
-            pixels=None if pixels is None else pixels.numpy(),
+            tower_input=None if tower_input is None else tower_input.numpy(),
             prompt_ids=prompt_ids.numpy(),
-            media_rows=embedded[0][0, prompt_ids == self._model.config.image_token_id].numpy(),
+            media_rows=embedded[0][0, torch.isin(prompt_ids, media_ids)].numpy(),
             logits=torch.cat(output.logits).numpy(),
             token_ids=output.sequences[0, len(prompt_ids) :].tolist(),
         )
@@ -99,13 +123,9 @@ class Reference:
         return output[0, -new_tokens:].tolist(), clock.times[1:]  # the first entry is the prompt
 
     def _inputs(self, turns: Sequence[Turn]) -> Any:
-        def part(value: object) -> dict[str, object]:
-            kind = "text" if isinstance(value, str) else "image"
-            return {"type": kind, kind: value}
-
         def content(turn: Turn) -> object:
-            as_string = turn.is_plain and self._takes_strings
-            return turn.parts[0] if as_string else list(map(part, turn.parts))
+            as_string = turn.is_plain and self._manifest.prompt.takes_strings
+            return turn.parts[0] if as_string else list(map(self._part, turn.parts))
 
         messages = [{"role": turn.role, "content": content(turn)} for turn in turns]
         inputs = self._processor.apply_chat_template(
@@ -117,12 +137,30 @@ class Reference:
         )
         return inputs.to(self._model.device, dtype=self._model.dtype)
 
+    def _part(self, part: str | Media) -> dict[str, object]:
+        if isinstance(part, str | Image.Image):
+            kind = "text" if isinstance(part, str) else "image"
+            return {"type": kind, kind: part}
+        if isinstance(part, Recording) and (audio := self._manifest.media.audio):
+            return {"type": "audio", "audio": np.concatenate([*part.blocks(audio.sampling_rate)])}
+        raise MMExportError("only text, images and audio can be compared with transformers")
+
     def _generate(self, inputs: Any, max_new_tokens: int, **options: Any) -> Any:
         greedy = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0}
         with torch.inference_mode():
             return self._model.generate(
                 **inputs, max_new_tokens=max_new_tokens, **greedy, **options
             )
+
+
+def _with_adapter(model: Any, adapter: str) -> Any:
+    try:
+        from peft import PeftModel
+    except ImportError as error:
+        raise MMExportError("comparing with an adapter needs peft: pip install peft") from error
+    folder, _ = locate_adapter(adapter)
+    read_adapter(folder)  # refuses what peft would unpickle
+    return PeftModel.from_pretrained(model, str(folder)).merge_and_unload()
 
 
 def without_video(processor_class: Any) -> Any:
@@ -132,7 +170,7 @@ def without_video(processor_class: Any) -> Any:
     return type(processor_class.__name__, (processor_class,), overrides)
 
 
-def _apply_image_limit(image_processor: Any, image: ImageSpec) -> None:
+def _apply_image_limit(image_processor: Any, image: Tiles | Patches) -> None:
     """Lowers the processor's own settings as `--max-image-tokens` lowered the bundle's."""
     size = image_processor.size
     if isinstance(image, Tiles):

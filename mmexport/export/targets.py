@@ -2,12 +2,18 @@
 
 import importlib
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import onnx_ir as ir
 
 from mmexport.export.engines import build_engine
 from mmexport.export.lowering import lower
-from mmexport.runtime.backends import cuda, first_usable, missing_library_reason, unusable_reason
+from mmexport.runtime.backends import cuda
+from mmexport.runtime.backends.selection import (
+    first_usable,
+    missing_library_reason,
+    unusable_reason,
+)
 from mmexport.runtime.backends.tensorrt import MODULES
 from mmexport.runtime.bundle import Bundle
 from mmexport.runtime.choices import Precision, Target
@@ -19,15 +25,19 @@ AMPERE = 80
 Progress = Callable[[str], None]
 
 
-def choose_targets(wanted: Sequence[Target], precision: Precision | None) -> list[Target]:
+def choose_targets(
+    wanted: Sequence[Target], precision: Precision | None, engines: bool = True
+) -> list[Target]:
     """Refuses now what would fail at the end of a long build."""
-    targets = list(dict.fromkeys(wanted)) or [first_usable(_default_candidates())]
+    targets = list(dict.fromkeys(wanted))
+    if not targets:
+        targets = [first_usable(_default_candidates()) if engines else Target.TENSORRT]
     if Target.CPU in targets and precision == Precision.BF16:
         raise MMExportError(
             "the cpu target cannot run bf16, as ONNX Runtime has no bf16 matmul there: "
             "use --dtype fp32 or another --target"
         )
-    for target in targets:
+    for target in targets if engines else ():
         reason = missing_library_reason(target) if target.has_engines else None
         if reason is None and target == Target.TENSORRT:  # only TensorRT-RTX builds without one
             reason = cuda.missing_gpu_reason()
@@ -53,25 +63,23 @@ def default_precision(targets: Sequence[Target], stored: Precision) -> Precision
     return Precision.FP16 if stored == Precision.BF16 and lacks_bf16 else stored
 
 
-def add_target(bundle: Bundle, target: Target, progress: Progress) -> Bundle:
+def add_target(bundle: Bundle, target: Target, progress: Progress, engines: bool = True) -> Bundle:
     manifest = bundle.manifest
     for component, stage in bundle.manifest.stages:
-        artifacts = _build_stage(bundle, component, stage, target, progress)
+        graph, engine = _lower_stage(bundle, component, stage, target), None
+        if engines and target.has_engines:
+            progress(f"building the {target} engine for {stage.name}")
+            engine = build_engine(graph, target, manifest.precision, component, stage)
+        artifacts = Artifacts(graph=graph.name, engine=engine)
         manifest = manifest.with_stage(stage, targets=stage.targets | {target: artifacts})
     return Bundle(bundle.folder, manifest)
 
 
-def _build_stage(
-    bundle: Bundle, component: Component, stage: Stage, target: Target, progress: Progress
-) -> Artifacts:
+def _lower_stage(bundle: Bundle, component: Component, stage: Stage, target: Target) -> Path:
     precision = bundle.manifest.precision
     context = next(iter(component.profiles.values())).get("context")
     model = ir.load(bundle.file(stage.portable_graph))
     lower(model, target, precision, context.max if context else None)
     graph = bundle.folder / f"{stage.name}.{target}.onnx"
     ir.save(model, graph)
-    if not target.has_engines:
-        return Artifacts(graph=graph.name)
-    progress(f"building the {target} engine for {stage.name}")
-    engine = build_engine(graph, target, precision, component, stage)
-    return Artifacts(graph=graph.name, engine=engine)
+    return graph

@@ -10,7 +10,8 @@ from pydantic import BaseModel, Field, PositiveInt
 from tokenizers import Tokenizer
 
 from mmexport.export.checkpoint import Checkpoint
-from mmexport.graphs.families.definition import ModelDefinition, parse
+from mmexport.export.rank_file import convert_rank_file
+from mmexport.graphs.families.definition import Json, RankFile, TextDefinition, parse
 from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.manifest import PromptSpec, Sampling
 from mmexport.runtime.messages import Turn
@@ -32,42 +33,59 @@ class GenerationConfig(BaseModel):
 
 
 class TextAssets:
-    def __init__(self, checkpoint: Checkpoint, definition: ModelDefinition) -> None:
-        source = _source_tokenizer(checkpoint)
-        image_token = source.backend_tokenizer.id_to_token(definition.image_token_id)
-        if image_token is None:
-            raise MMExportError(
-                f"the tokenizer has no token {definition.image_token_id}, which config.json gives "
-                "as image_token_id: copy the tokenizer files from the base model"
-            )
-        self.tokenizer = _guarded(source.backend_tokenizer, image_token, definition.visible_tokens)
+    def __init__(self, checkpoint: Checkpoint, definition: TextDefinition) -> None:
+        wrapper = _source_tokenizer(checkpoint, definition)
+        source = wrapper.backend_tokenizer
+        placeholders = {
+            kind: _token(source, each) for kind, each in definition.placeholders.items()
+        }
+        controls = [*placeholders.values(), *(_token(source, t) for t in definition.control_tokens)]
+        self.tokenizer = _guarded(source, controls, definition.visible_tokens)
+        named = {k: v for k, v in wrapper.special_tokens_map.items() if isinstance(v, str)}
         prompt = PromptSpec(
-            template=_without_training_tags(_chat_template(checkpoint)),
-            variables={k: v for k, v in source.special_tokens_map.items() if isinstance(v, str)},
+            templates=dict(definition.templates)
+            or {"chat": _without_training_tags(_chat_template(checkpoint))},
+            variables=named | {f"{kind}_token": token for kind, token in placeholders.items()},
             takes_strings=True,
-            image_token=image_token,
-            image_token_id=definition.image_token_id,
+            placeholders=placeholders,
         )
         takes_strings = _renders_strings(ChatTemplate(prompt, self.tokenizer))
         self.prompt = prompt.model_copy(update={"takes_strings": takes_strings})
-        self.sampling = _sampling(checkpoint, source.eos_token_id)
+        self.sampling = _sampling(checkpoint, definition.generation_defaults, wrapper.eos_token_id)
 
 
-def _source_tokenizer(checkpoint: Checkpoint) -> Any:
+def _source_tokenizer(checkpoint: Checkpoint, definition: TextDefinition) -> Any:
     # transformers merges tokenizer.json with the files beside it, and converts older vocabularies.
+    folder, kind = checkpoint.folder, definition.tokenizer
+    plain: Any = transformers.TokenizersBackend
     try:
-        return transformers.AutoTokenizer.from_pretrained(
-            checkpoint.folder, trust_remote_code=False
-        )
+        if isinstance(kind, RankFile):
+            settings = checkpoint.json("tokenizer_config.json")
+            added = settings.get("added_tokens_decoder", {})
+            converted = convert_rank_file(folder / "tokenizer.model", kind.split_pattern, added)
+            return plain(tokenizer_object=converted, eos_token=settings.get("eos_token"))
+        loader: Any = plain if kind == "plain" else transformers.AutoTokenizer
+        return loader.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # it raises many types for a bad file
-        raise MMExportError(f"cannot read the tokenizer in {checkpoint.folder}: {error}") from error
+        raise MMExportError(f"cannot read the tokenizer in {folder}: {error}") from error
 
 
-def _guarded(source: Tokenizer, image_token: str, visible: Collection[str]) -> Tokenizer:
+def _token(tokenizer: Tokenizer, wanted: int | str) -> str:
+    added = {id_: token.content for id_, token in tokenizer.get_added_tokens_decoder().items()}
+    token = added.get(wanted) if isinstance(wanted, int) else wanted
+    if token is None or token not in added.values():
+        raise MMExportError(
+            f"the tokenizer has no special token {wanted}, which this model's prompt needs: "
+            "copy the tokenizer files from the base model"
+        )
+    return str(token)
+
+
+def _guarded(source: Tokenizer, controls: Collection[str], visible: Collection[str]) -> Tokenizer:
     """Control tokens match before `BREAKER` is deleted, and other added tokens after it."""
     fields = json.loads(source.to_str())
     for token in fields["added_tokens"]:
-        is_control = token["content"] == image_token or token["special"]
+        is_control = token["content"] in controls or token["special"]
         token["special"] = is_control and token["content"] not in visible
         token["normalized"] = not token["special"]
     delete = {"type": "Replace", "pattern": {"String": BREAKER}, "content": ""}
@@ -106,11 +124,11 @@ def _renders_strings(template: ChatTemplate) -> bool:
         return False
 
 
-def _sampling(checkpoint: Checkpoint, tokenizer_end: int | None) -> Sampling:
+def _sampling(checkpoint: Checkpoint, defaults: Json, tokenizer_end: int | None) -> Sampling:
     fields = checkpoint.json("generation_config.json")
     if not fields:  # transformers then takes them from the model's config
         top_level = {k: v for k, v in checkpoint.config.items() if v is not None}
-        fields = (checkpoint.config.get("text_config") or {}) | top_level
+        fields = {**defaults, **(checkpoint.config.get("text_config") or {}), **top_level}
     config = parse(GenerationConfig, fields, "generation_config.json")
     end = tokenizer_end if config.eos_token_id is None else config.eos_token_id
     return Sampling(

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from mmexport.runtime.backends import open_backend, unusable_reason
 from mmexport.runtime.backends.interface import Backend
 from mmexport.runtime.backends.memory import Array
+from mmexport.runtime.backends.selection import open_backend, unusable_reason
 from mmexport.runtime.bundle import TOKENIZER_FILE, Bundle
 from mmexport.runtime.choices import Target
 from mmexport.runtime.comparison import Check, Verdict
@@ -16,12 +16,13 @@ from mmexport.runtime.probes import replay, stage_runner
 from mmexport.runtime.template import load_tokenizer
 
 
-def backends_to_check(target: Target) -> Iterator[tuple[str, Backend | str]]:
+def backends_to_check(bundle: Bundle, target: Target) -> Iterator[tuple[str, Backend | str]]:
     """Labelled backends, or the reason that one cannot run.
 
     Where the target itself cannot, its graphs are tried on the CPU under a label of their own.
     """
-    reason = unusable_reason(target)
+    lacks_engines = bundle.manifest.lacks_engines(target)
+    reason = "built with --no-engines" if lacks_engines else unusable_reason(target)
     yield str(target), reason or open_backend(target)
     if reason is None or target == Target.CPU:
         return
@@ -40,7 +41,7 @@ def check_probes(bundle: Bundle, targets: Sequence[Target]) -> Iterator[Check]:
         for _, stage in bundle.manifest.stages:
             if engine := stage.targets[target].engine:
                 bundle.file(engine.file)  # it should be whole even where it cannot be executed
-        for label, backend in backends_to_check(target):
+        for label, backend in backends_to_check(bundle, target):
             for component, stage in bundle.manifest.stages:
                 subject = f"{stage.name} probe, {label}"
                 if isinstance(backend, str):

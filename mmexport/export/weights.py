@@ -1,7 +1,7 @@
 """Streams a checkpoint's tensors into the files that all of a bundle's graphs share."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -22,41 +22,54 @@ class WeightStore:
         self._folder = folder
         self._dtype = torch_dtype(precision.dtype)
         self._onnx_dtype = ir.DataType.from_numpy(np.dtype(precision.dtype))
+        # A weight that two components share points into the file that was written last.
         self.tensors: dict[Weight, ir.ExternalTensor] = {}
 
     def write(self, file_name: str, weights: Iterable[Weight], checkpoint: Checkpoint) -> None:
         with (self._folder / file_name).open("wb") as file:
             for weight in dict.fromkeys(weights):  # a tied weight is stored once
-                tensor = self._convert(weight, checkpoint)
                 offset = file.seek(-file.tell() % PAGE, os.SEEK_CUR)
-                length = file.write(tensor.view(torch.uint8).numpy().data)
+                for piece in self._pieces(weight, checkpoint):
+                    file.write(piece.contiguous().view(torch.uint8).numpy().data)
                 self.tensors[weight] = ir.ExternalTensor(
                     file_name,
                     offset,
-                    length,
+                    file.tell() - offset,
                     self._onnx_dtype,
-                    shape=ir.Shape(tensor.shape),
+                    shape=ir.Shape(weight.shape),
                     name=weight.name,
                     base_dir=self._folder,
                 )
 
     def read(self, weight: Weight) -> torch.Tensor:
-        """Back from the bundle's file, so that probes reflect what was stored."""
-        stored = self.tensors[weight]
-        raw = np.fromfile(stored.path, np.uint8, stored.nbytes, offset=stored.offset or 0)
-        return torch.from_numpy(raw).view(self._dtype).reshape(stored.shape.numpy())
+        """Back from the bundle's file, so that probes reflect what was stored.
 
-    def _convert(self, weight: Weight, checkpoint: Checkpoint) -> torch.Tensor:
-        parts = [checkpoint.tensor(source) for source in weight.sources]
-        joined = parts[0] if len(parts) == 1 else torch.cat(parts)
-        if weight.transposed:
-            joined = joined.flatten(1).T
-        tensor = joined.contiguous().to(self._dtype)
+        It is mapped, so the experts that no row is routed to are never loaded.
+        """
+        stored = self.tensors[weight]
+        raw = np.memmap(stored.path, np.uint8, "c", stored.offset or 0, stored.nbytes)
+        return torch.from_numpy(raw).view(self._dtype).reshape(weight.shape)
+
+    def _pieces(self, weight: Weight, checkpoint: Checkpoint) -> Iterator[torch.Tensor]:
+        """In the order of the file, and no more at once than the layout needs."""
+        parts = (
+            self._convert(source, checkpoint) if source else torch.zeros(shape, dtype=self._dtype)
+            for source, shape in zip(weight.sources, weight.shapes, strict=True)
+        )
+        if weight.layout == "transposed":
+            yield torch.cat([part.flatten(1).T for part in parts], dim=1)
+        elif weight.layout == "paired":
+            yield from (torch.stack(pair, dim=1) for pair in zip(parts, parts, strict=True))
+        else:
+            yield from parts
+
+    def _convert(self, name: str, checkpoint: Checkpoint) -> torch.Tensor:
+        stored = checkpoint.tensor(name)
+        tensor = stored.to(self._dtype)
         if not all(bound.isfinite() for bound in tensor.aminmax()):
-            too_large = joined.isfinite().all()
             raise MMExportError(
-                f"tensor {weight.name} has values beyond fp16's 65,504: build with --dtype bf16"
-                if too_large
-                else f"tensor {weight.name} holds NaN or infinity: the checkpoint is damaged"
+                f"tensor {name} has values beyond fp16's 65,504: build with --dtype bf16"
+                if stored.isfinite().all()
+                else f"tensor {name} holds NaN or infinity: the checkpoint is damaged"
             )
         return tensor

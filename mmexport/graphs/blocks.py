@@ -5,10 +5,12 @@ Identical layers share one block, so that it is traced once however deep the mod
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
 
 from torch import nn
 
-from mmexport.graphs.layers import Linear
+from mmexport.graphs.layers import ExpertStack, Linear, Table
 from mmexport.runtime.choices import Precision
 from mmexport.runtime.manifest import Port
 
@@ -27,23 +29,27 @@ class Block(nn.Module):
 
     inputs: dict[str, Signal]
     outputs: dict[str, Signal]
+    example_sizes: Mapping[str, int] = {}  # for axes that tracing cannot give just any size
 
 
 @dataclass(frozen=True)
 class Weight:
     """A parameter made of checkpoint tensors, joined along their first axis."""
 
-    sources: tuple[str, ...]
+    sources: tuple[str | None, ...]  # None stands for zeros
     shapes: tuple[tuple[int, ...], ...]  # of each source, with a convolution's kernel flattened
-    transposed: bool
+    shape: tuple[int, ...]
+    layout: Literal["joined", "transposed", "paired"] = "joined"
 
     @property
     def name(self) -> str:
-        return "+".join(self.sources)
+        names = [source for source in self.sources if source]
+        return "+".join(names if len(names) <= 3 else [names[0], "...", names[-1]])
 
 
-# A block's module path to the checkpoint's, or to several where projections are fused.
-Names = Mapping[str, str | tuple[str, ...]]
+# A block's module to the checkpoint's, or to several where they are fused. A parameter may be
+# named instead, and is then given whole tensor names.
+Names = Mapping[str, str | tuple[str | None, ...]]
 
 
 @dataclass(frozen=True)
@@ -68,22 +74,30 @@ class Step:
             for name, signal in signals.items()
         ]
 
-    @property
+    @cached_property
     def weights(self) -> dict[str, Weight]:
         """By the block's parameter names."""
-        weights = {}
-        for name, parameter in self.block.named_parameters():
-            path, _, kind = name.rpartition(".")
-            module, stored = self.block.get_submodule(path), self.names[path]
-            modules = (stored,) if isinstance(stored, str) else stored
-            sources = tuple(f"{self.prefix}{source}.{kind}" for source in modules)
-            if isinstance(module, Linear):
-                rows = module.outputs if len(sources) > 1 else (sum(module.outputs),)
-                shapes = tuple((count, *parameter.shape[:-1]) for count in rows)
-                weights[name] = Weight(sources, shapes, transposed=kind == "weight")
-            else:
-                weights[name] = Weight(sources, (tuple(parameter.shape),), transposed=False)
-        return weights
+        parameters = self.block.named_parameters()
+        return {name: self._weight(name, tuple(each.shape)) for name, each in parameters}
+
+    def _weight(self, name: str, shape: tuple[int, ...]) -> Weight:
+        path, _, kind = name.rpartition(".")
+        stored, suffix = (
+            (self.names[name], "") if name in self.names else (self.names[path], f".{kind}")
+        )
+        parts = (stored,) if isinstance(stored, str) else stored
+        sources = tuple(part and f"{self.prefix}{part}{suffix}" for part in parts)
+        module = self.block.get_submodule(path)
+        if isinstance(module, Linear):
+            rows = module.outputs if len(sources) > 1 else (sum(module.outputs),)
+            shapes = tuple((count, *shape[:-1]) for count in rows)
+            return Weight(sources, shapes, shape, "transposed" if kind == "weight" else "joined")
+        if isinstance(module, ExpertStack):
+            shapes = (module.source_shape,) * len(sources)
+            return Weight(sources, shapes, shape, "paired" if module.paired else "joined")
+        if isinstance(module, Table) and module.parts:
+            return Weight(sources, tuple((rows, shape[1]) for rows in module.parts), shape)
+        return Weight(sources, (shape,), shape)
 
 
 def outer_ports(

@@ -32,12 +32,15 @@ class DecoderShape:
     heads: int
     kv_heads: int
     head_dim: int
+    rotary_pairs: int
     vocabulary: int
     epsilon: float
-    activation: Activation
-    qkv_bias: bool
-    out_bias: bool
-    mlp_bias: bool
+    activation: Activation = "silu"
+    qkv_bias: bool = False
+    out_bias: bool = False
+    mlp_bias: bool = False
+    interleaved: bool = False
+    head_norms: bool = False  # of each query and key head
 
     @property
     def hidden(self) -> Signal:
@@ -45,7 +48,7 @@ class DecoderShape:
 
     @property
     def rotation(self) -> Signal:
-        return Signal((*ROWS, self.head_dim // 2))
+        return Signal((*ROWS, self.rotary_pairs))
 
 
 class Embed(Block):
@@ -69,13 +72,31 @@ class Embed(Block):
         return torch.where(is_media[..., None], media, text), *cos_and_sin(angles, text.dtype)
 
 
+class MediaEmbed(Block):
+    """For a decoder that sees only media rows."""
+
+    def __init__(self, shape: DecoderShape) -> None:
+        super().__init__()
+        whole = Embed(shape)
+        self.inputs = {name: each for name, each in whole.inputs.items() if name != "token_ids"}
+        self.outputs = whole.outputs
+
+    def forward(
+        self, media_rows: Tensor, merge_index: Tensor, angles: Tensor
+    ) -> tuple[Tensor, ...]:
+        return functional.embedding(merge_index, media_rows), *cos_and_sin(angles, media_rows.dtype)
+
+
 class Layer(Block):
     def __init__(self, shape: DecoderShape) -> None:
         super().__init__()
-        self.heads, self.kv_heads = shape.heads, shape.kv_heads
+        self.shape = shape
         queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
         self.attention_norm = RMSNorm(shape.width, shape.epsilon)
         self.qkv = Linear(shape.width, queries, keys, keys, bias=shape.qkv_bias)
+        if shape.head_norms:
+            self.query_norm = RMSNorm(shape.head_dim, shape.epsilon)
+            self.key_norm = RMSNorm(shape.head_dim, shape.epsilon)
         self.out = Linear(queries, shape.width, bias=shape.out_bias)
         self.mlp_norm = RMSNorm(shape.width, shape.epsilon)
         self.mlp = GatedMLP(shape.width, shape.inner, shape.activation, shape.mlp_bias)
@@ -94,7 +115,11 @@ class Layer(Block):
             "present_value": Signal(cache, updates="past_value"),
         }
 
-    def forward(
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        hidden, *caches = self.attend(*inputs)
+        return hidden + self.mlp(self.mlp_norm(hidden)), *caches
+
+    def attend(
         self,
         hidden: Tensor,
         cos: Tensor,
@@ -104,13 +129,15 @@ class Layer(Block):
         past_value: Tensor,
     ) -> tuple[Tensor, ...]:
         query, key, value = self.qkv.parts(self.attention_norm(hidden))
-        query = ops.rotate(query, cos, sin, self.heads)
-        key = ops.rotate(key, cos, sin, self.kv_heads)
+        if (shape := self.shape).head_norms:
+            query = self.query_norm(query.unflatten(-1, (shape.heads, -1))).flatten(2)
+            key = self.key_norm(key.unflatten(-1, (shape.kv_heads, -1))).flatten(2)
+        query = ops.rotate(query, cos, sin, shape.heads, shape.interleaved)
+        key = ops.rotate(key, cos, sin, shape.kv_heads, shape.interleaved)
         attended, *caches = ops.cached_attention(
-            query, key, value, past_key, past_value, past_lengths, self.heads
+            query, key, value, past_key, past_value, past_lengths, shape.heads
         )
-        hidden = hidden + self.out(attended)
-        return hidden + self.mlp(self.mlp_norm(hidden)), *caches
+        return hidden + self.out(attended), *caches
 
 
 class Head(Block):
@@ -141,6 +168,21 @@ class Head(Block):
         return logits, top_logits, top_ids.int(), log_sum_exp, is_finite(raw)
 
 
+class Tail(Block):
+    """Ends a decoder that only fills the cache. The last state is there for its probe."""
+
+    def __init__(self, shape: DecoderShape) -> None:
+        super().__init__()
+        self.inputs = {"hidden": shape.hidden}
+        self.outputs = {
+            "last_state": Signal(("batch", shape.width)),
+            "finite": Signal(("batch",), "bool"),
+        }
+
+    def forward(self, hidden: Tensor) -> tuple[Tensor, ...]:
+        return hidden[:, -1], is_finite(hidden[:, -1])
+
+
 @dataclass(frozen=True)
 class DecoderNames:
     """Where a checkpoint keeps the decoder. `layer` is below `{layers}.N.`."""
@@ -152,20 +194,25 @@ class DecoderNames:
     head: str
 
 
-def decoder_steps(shape: DecoderShape, names: DecoderNames) -> list[Step]:
-    layer = Layer(shape)
+def layer_step(index: int, layer: Layer, names: Names, root: str) -> Step:
     caches = ("past_key", "past_value", "present_key", "present_value")
+    own_ports = {cache: f"{cache}.{index}" for cache in caches}
+    return Step(f"layers.{index}", layer, names, f"{root}.{index}.", own_ports)
+
+
+def _layer_steps(shape: DecoderShape, names: Names, root: str) -> list[Step]:
+    layer = Layer(shape)
+    return [layer_step(index, layer, names, root) for index in range(shape.layers)]
+
+
+def decoder_steps(shape: DecoderShape, names: DecoderNames) -> list[Step]:
     return [
         Step("embed", Embed(shape), {"tokens": names.embedding}),
-        *(
-            Step(
-                f"layers.{index}",
-                layer,
-                names.layer,
-                prefix=f"{names.layers}.{index}.",
-                own_ports={cache: f"{cache}.{index}" for cache in caches},
-            )
-            for index in range(shape.layers)
-        ),
+        *_layer_steps(shape, names.layer, names.layers),
         Step("head", Head(shape), {"norm": names.norm, "tokens": names.head}),
     ]
+
+
+def media_decoder_steps(shape: DecoderShape, names: Names, root: str) -> list[Step]:
+    layers = _layer_steps(shape, names, root)
+    return [Step("embed", MediaEmbed(shape), {}), *layers, Step("tail", Tail(shape), {})]

@@ -53,11 +53,21 @@ class Linear(nn.Module):
 
 
 class Table(nn.Module):
-    """A weight that is stored as the checkpoint has it."""
+    """A weight that is stored as the checkpoint has it, perhaps in `parts` of so many rows."""
 
-    def __init__(self, rows: int, width: int) -> None:
+    def __init__(self, rows: int, width: int, parts: tuple[int, ...] = ()) -> None:
         super().__init__()
+        self.parts = parts
         self.weight = parameter(rows, width)
+
+
+class ExpertStack(nn.Module):
+    """One [out, in] matrix for each expert, or two `paired` row by row, as ONNX Runtime wants."""
+
+    def __init__(self, experts: int, outputs: int, inputs: int, paired: bool) -> None:
+        super().__init__()
+        self.paired, self.source_shape = paired, (outputs, inputs)
+        self.weight = parameter(experts, outputs * (2 if paired else 1), inputs)
 
 
 class RMSNorm(nn.Module):

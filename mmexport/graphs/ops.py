@@ -38,22 +38,52 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     return functional.rms_norm(x.float(), x.shape[-1:], eps=epsilon).to(x.dtype) * weight
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor, heads: int) -> Tensor:
-    """Rotary embedding that pairs each head's first half with its second."""
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, heads: int, interleaved: bool) -> Tensor:
+    """Turns as many pairs at the start of each head as there are angles.
+
+    A pair is two neighbours if `interleaved`, and else lies half of the turned part apart.
+    """
+    dims = 2 * cos.shape[-1]
     if torch.onnx.is_in_onnx_export():
-        return _node("RotaryEmbedding", [x, cos, sin], [x], num_heads=heads)[0]
-    first, second = x.unflatten(-1, (heads, -1)).chunk(2, dim=-1)
+        options = {"interleaved": int(interleaved), "rotary_embedding_dim": dims}
+        return _node("RotaryEmbedding", [x, cos, sin], [x], num_heads=heads, **options)[0]
+    by_head, axis = x.unflatten(-1, (heads, -1)), -1 if interleaved else -2
+    first, second = (
+        by_head[..., :dims].unflatten(-1, (-1, 2) if interleaved else (2, -1)).unbind(axis)
+    )
     cos, sin = cos[:, :, None], sin[:, :, None]
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).flatten(2)
+    turned = torch.stack([first * cos - second * sin, second * cos + first * sin], dim=axis)
+    return torch.cat([turned.flatten(-2), by_head[..., dims:]], dim=-1).flatten(2)
 
 
-def attention(query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
-    """Every row of an item attends to every other."""
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, heads: int, key_mask: Tensor | None = None
+) -> Tensor:
+    """Every row of an item attends to every other, or to those that `key_mask` marks."""
+    mask = None
+    if key_mask is not None:  # ONNX Runtime does not broadcast a mask over the queries
+        mask = key_mask[:, None, None].expand(-1, 1, query.shape[1], -1)
     if torch.onnx.is_in_onnx_export():
-        inputs = [query, key, value]
+        inputs = [query, key, value] if mask is None else [query, key, value, mask]
         return _node("Attention", inputs, [query], q_num_heads=heads, kv_num_heads=heads)[0]
     query, key, value = (_split_heads(x, heads) for x in (query, key, value))
-    return _join_heads(functional.scaled_dot_product_attention(query, key, value))
+    return _join_heads(functional.scaled_dot_product_attention(query, key, value, attn_mask=mask))
+
+
+def routed_experts(
+    x: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, chosen: int
+) -> Tensor:
+    """Sums SwiGLU experts by fp32 `weights` [batch, rows, experts], `chosen` of them not zero."""
+    if torch.onnx.is_in_onnx_export():
+        return _node("mmexport::RoutedExperts", [x, weights, gate_up, down], [x], chosen=chosen)[0]
+    total = torch.zeros_like(x, dtype=torch.float32)
+    for expert in weights.flatten(0, 1).any(dim=0).nonzero()[:, 0].tolist():
+        rows = weights[..., expert] != 0
+        both = functional.linear(x[rows], gate_up[expert].to(x.dtype))
+        inner = functional.silu(both[:, 0::2]) * both[:, 1::2]
+        result = functional.linear(inner, down[expert].to(x.dtype))
+        total[rows] += result * weights[rows][:, expert, None]
+    return total.to(x.dtype)
 
 
 def cached_attention(

@@ -68,9 +68,10 @@ class TorchProgram(Program):
                 _as_torch(bound[port.name]).copy_(values[port.name])
 
     def _run_step(self, step: Step, values: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        weights = {
-            name: self._read(weight).to(self._dtype) for name, weight in step.weights.items()
-        }
+        weights = {name: self._read(weight) for name, weight in step.weights.items()}
+        for name, tensor in weights.items():
+            if tensor.ndim < 3:  # of a stack, only the routed experts are ever read and converted
+                weights[name] = tensor.to(self._dtype)
         inputs = tuple(values[step.port_name(name)] for name in step.block.inputs)
         with _AccumulateInFp32():
             outputs = torch.func.functional_call(step.block, weights, inputs)

@@ -62,8 +62,9 @@ class Bundle:
 
     def rebuild_command(self, target: Target) -> str:
         manifest = self.manifest
-        options = {"revision": manifest.source.revision, "dtype": manifest.precision}
-        words = ["mmexport", "build", manifest.source.model, "-o", str(self.folder)]
+        source = manifest.source
+        options = {"revision": source.revision, "lora": source.lora, "dtype": manifest.precision}
+        words = ["mmexport", "build", source.model, "-o", str(self.folder)]
         for name, value in (options | manifest.limits.model_dump() | {"target": target}).items():
             if value is not None:
                 words += [f"--{name.replace('_', '-')}", str(value)]

@@ -6,18 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from mmexport.runtime.backends.memory import Array, Memory, Tensor
-from mmexport.runtime.manifest import Manifest, largest_sizes
+from mmexport.runtime.cache import KVCache, cache_sizes
+from mmexport.runtime.errors import non_finite_error
+from mmexport.runtime.manifest import Manifest
 from mmexport.runtime.positions import RotaryAngles
-from mmexport.runtime.prompt import Prompt
+from mmexport.runtime.prefill import expert_runs, run_chunks
+from mmexport.runtime.prompt import TEXT_ROW, Prompt
 from mmexport.runtime.runner import Runner
 
-PREFILL = "prefill"
 DECODE = "decode"
-
-
-def cache_sizes(manifest: Manifest) -> dict[str, int]:
-    """One slot for each sequence, however large a batch the profile would take."""
-    return largest_sizes(manifest.decoder.profiles[DECODE]) | {"batch": manifest.limits.max_batch}
 
 
 @dataclass(frozen=True)
@@ -46,52 +43,35 @@ class _Slot:
 class DecoderRunner:
     """Sequences occupy slots 0..n-1 with no gaps, so that one binding decodes them all."""
 
-    def __init__(self, runner: Runner, manifest: Manifest) -> None:
+    def __init__(
+        self, manifest: Manifest, runner: Runner, media_runner: Runner | None = None
+    ) -> None:
         self.runner = runner
-        self._memory = memory = runner.memory
+        self._media_runner = media_runner
+        self._memory = runner.memory
         self._angles = RotaryAngles(manifest.positions.rotary)
-        self._chunk = runner.component.profiles[PREFILL]["sequence"].max
         self._max_context = manifest.limits.max_context
         self._slots: list[_Slot] = []
         self._decode_batch = 0  # the batch size that the decode profile is bound to
-
-        sizes = cache_sizes(manifest)
-        cache_ports = runner.component.cache_ports
-        cache = memory.allocate(
-            (len(cache_ports), *cache_ports[0].shape_at(sizes)),
-            runner.backend.dtype_of(cache_ports[0]),
-        )
-        self._cache = {port.name: cache[index] for index, port in enumerate(cache_ports)}
-        self._penalties = memory.allocate(runner.ports["penalties"].shape_at(sizes), np.float32)
-
-    def cache_of(self, slot: int, count: int = 1) -> dict[str, Tensor]:
-        return {name: cache.rows(slot, count) for name, cache in self._cache.items()}
+        self.cache = KVCache(runner, manifest)
+        penalties = runner.ports["penalties"].shape_at(cache_sizes(manifest))
+        self._penalties = self._memory.allocate(penalties, np.float32)
 
     def prefill(self, prompt: Prompt, media: Tensor | None, penalty: float = 1.0) -> Prediction:
         """Run a prompt, which takes the next free slot if this returns."""
         slot = len(self._slots)
-        given = self.cache_of(slot)
-        if media is not None:
-            given["media_rows"] = media
+        given = self.cache.slots(slot) | ({} if media is None else {"media_rows": media})
         penalties = np.ones(self._penalties.shape[1], np.float32)
         penalties[prompt.token_ids] = penalty
-        angles = self._angles(prompt.positions)
+        constants = {"penalties": penalties[None]}
         try:
-            for start in range(0, len(prompt), self._chunk):
-                rows = slice(start, start + self._chunk)
-                inputs = {
-                    "token_ids": prompt.token_ids[None, rows],
-                    "merge_index": prompt.merge_index[None, rows],
-                    "angles": angles[None, rows],
-                    "past_lengths": np.array([start]),
-                    "penalties": penalties[None],
-                }
-                sizes = {"batch": 1, "sequence": len(angles[rows]), "media": 1}
-                self.runner.bind(PREFILL, sizes, given)
-                tensors = self.runner.run(PREFILL, inputs)
+            for runner, rows in self._runs(prompt):
+                *_, tensors = run_chunks(runner, prompt, rows, self._angles, given, constants)
+                if runner is not self.runner and not self._memory.read(tensors["finite"])[0].all():
+                    raise non_finite_error(runner.component.name)
             (prediction,) = self._predictions(tensors)
         except BaseException:
-            self._wipe(slot)
+            self.cache.wipe(slot)
             raise
         self._memory.copy(self._penalties[slot], tensors["penalties"])
         self._slots.append(_Slot(len(prompt), int(prompt.positions.max()) + 1, penalty))
@@ -110,7 +90,7 @@ class DecoderRunner:
         positions = np.array([[slot.next_position for slot in slots]] * self._angles.axis_count)
         inputs = {
             "token_ids": np.array(token_ids)[:, None],
-            "merge_index": np.array(-1),
+            "merge_index": np.array(TEXT_ROW),
             "angles": self._angles(positions)[:, None],
             "past_lengths": np.array([slot.length for slot in slots]),
         }
@@ -123,27 +103,23 @@ class DecoderRunner:
     def release(self, slot: int, tainted: bool = False) -> None:
         """Free a slot; the last one moves into the gap. `tainted` means it may hold NaNs."""
         if tainted:
-            self._wipe(slot)
+            self.cache.wipe(slot)
         moved = self._slots.pop()
         last = len(self._slots)
         if slot == last:
             return
         self._slots[slot] = moved
         self._memory.copy(self._penalties[slot], self._penalties[last])
-        for cache in self._cache.values():
-            source, destination = cache[last], cache[slot]
-            for head in range(source.shape[0]):
-                self._memory.copy(
-                    destination[head].rows(0, moved.length), source[head].rows(0, moved.length)
-                )
+        self.cache.move(last, slot, moved.length)
 
-    def _wipe(self, slot: int) -> None:
-        # Stale rows are masked, but a masked NaN still leaks through attention.
-        for cache in self._cache.values():
-            self._memory.zero(cache[slot])
+    def _runs(self, prompt: Prompt) -> list[tuple[Runner, range]]:
+        """Attention is causal, so cutting a prompt where its weights change is exact."""
+        if (other := self._media_runner) is None:
+            return [(self.runner, range(len(prompt)))]
+        return [(other if is_media else self.runner, run) for is_media, run in expert_runs(prompt)]
 
     def _bind_decode(self, batch: int) -> None:
-        given = self.cache_of(0, batch)
+        given = self.cache.slots(0, batch)
         given["penalties"] = self._penalties.rows(0, batch)
         self._decode_batch = 0
         self.runner.bind(DECODE, {"batch": batch, "sequence": 1, "media": 1}, given)

@@ -3,18 +3,18 @@
 from collections.abc import Mapping
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt
+from pydantic import ConfigDict, Field, PositiveInt
 
 from mmexport.runtime.choices import Precision, Target
+from mmexport.runtime.errors import MMExportError
+from mmexport.runtime.media.specs import Kind, MediaSpecs
+from mmexport.runtime.positions import Positions
+from mmexport.runtime.record import Record
 
 FORMAT_VERSION = 1
 
 # A bare name, so that a manifest cannot point outside its folder.
 FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
-
-
-class Record(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
 
 class Port(Record):
@@ -66,7 +66,7 @@ class Stage(Record):
     portable_graph: FileName
     probe: FileName
     rounding_error: float = 0  # how far torch strays on the probe, computing in 16 bits
-    targets: dict[Target, Artifacts] = {}
+    targets: dict[Target, Artifacts] = Field(default_factory=dict)
 
     @property
     def ports(self) -> tuple[Port, ...]:
@@ -90,70 +90,19 @@ class Component(Record):
         return [ports[port.updates] for port in ports.values() if port.updates]
 
 
-class Rotary(Record):
-    """Pair k of a head turns by `frequencies[k]` times the position on axis `axes[k]`."""
-
-    frequencies: tuple[float, ...]
-    axes: tuple[int, ...]
-
-
-class Positions(Record):
-    """`sequential` counts rows; `grid` gives an image's rows (time, row, column) positions."""
-
-    rule: Literal["sequential", "grid"]
-    rotary: Rotary
-
-
-class Pixels(Record):
-    resample: int = Field(ge=0, le=5)  # a Pillow filter
-    rescale: float
-    mean: tuple[float, float, float]
-    std: tuple[float, float, float]
-
-
-class TileLayout(Record):
-    """How tiles are written into the prompt. `{rows}`, `{row}` and `{column}` are filled in."""
-
-    tile: str
-    row_end: str
-    grid_end: str
-    overview: str
-
-
-class Tiles(Record):
-    """Fixed-size tiles, followed by the whole image shrunk to one more."""
-
-    kind: Literal["tiles"] = "tiles"
-    pixels: Pixels
-    longest_edge: PositiveInt
-    split: bool
-    tile_size: PositiveInt
-    tokens_per_tile: PositiveInt
-    layout: TileLayout
-
-
-class Patches(Record):
-    """Native resolution: as many patches as the image's area gives, within bounds."""
-
-    kind: Literal["patches"] = "patches"
-    pixels: Pixels
-    min_pixels: PositiveInt
-    max_pixels: PositiveInt
-    patch_size: PositiveInt
-    merge_size: PositiveInt
-    frames_per_patch: PositiveInt
-    rotary: Rotary
-
-
-ImageSpec = Tiles | Patches
-
-
 class PromptSpec(Record):
-    template: str
+    templates: dict[str, str] = Field(min_length=1)  # by name; the first is the default
     variables: dict[str, str]  # bos_token and the like
-    takes_strings: bool  # whether the template can render content that is not a list of parts
-    image_token: str
-    image_token_id: int
+    takes_strings: bool  # whether a template can render content that is not a list of parts
+    placeholders: dict[Kind, str]
+
+
+class Queries(Record):
+    """Blocks of learned rows that end every prompt of a model that gives states, not text."""
+
+    counts: tuple[PositiveInt, ...] = Field(min_length=1)
+    opener: str
+    closer: str
 
 
 class Sampling(Record):
@@ -172,12 +121,13 @@ class Sampling(Record):
 class Limits(Record):
     max_context: PositiveInt
     max_batch: PositiveInt
-    max_image_tokens: PositiveInt
+    max_image_tokens: PositiveInt | None  # none without images
 
 
 class Source(Record):
     model: str  # a folder or a hub id
     revision: str | None = None
+    lora: str | None = None  # the adapter that was merged in
 
 
 class Manifest(Record):
@@ -187,17 +137,28 @@ class Manifest(Record):
     family: str
     precision: Precision
     limits: Limits
-    image: ImageSpec = Field(discriminator="kind")
+    media: MediaSpecs
     prompt: PromptSpec
     positions: Positions
     sampling: Sampling
     tower: Component
     decoder: Component
-    file_sizes: dict[FileName, int] = {}  # of weights and engines, which a copy may cut short
+    media_decoder: Component | None = None  # other weights for media rows, over the same cache
+    queries: Queries | None = None
+    # Of weights and engines, which a copy may cut short.
+    file_sizes: dict[FileName, int] = Field(default_factory=dict)
+
+    @property
+    def writes_text(self) -> bool:
+        return self.queries is None
+
+    @property
+    def decoders(self) -> tuple[Component, ...]:
+        return (self.decoder, self.media_decoder) if self.media_decoder else (self.decoder,)
 
     @property
     def components(self) -> tuple[Component, ...]:
-        return self.tower, self.decoder
+        return self.tower, *self.decoders
 
     @property
     def targets(self) -> list[Target]:
@@ -207,6 +168,13 @@ class Manifest(Record):
     @property
     def stages(self) -> list[tuple[Component, Stage]]:
         return [(component, stage) for component in self.components for stage in component.stages]
+
+    def require_text(self) -> None:
+        if not self.writes_text:
+            raise MMExportError("this model gives hidden states and writes no text: use encode")
+
+    def lacks_engines(self, target: Target) -> bool:
+        return target.has_engines and not all(s.targets[target].engine for _, s in self.stages)
 
     def with_stage(self, stage: Stage, **changes: object) -> "Manifest":
         """A copy in which some of one stage's fields are changed."""

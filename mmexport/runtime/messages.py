@@ -4,27 +4,44 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from PIL import Image
+from pydantic import ValidationError
 
-from mmexport.runtime.errors import MMExportError
-from mmexport.runtime.media.loading import load_image
+from mmexport.runtime.errors import MMExportError, first_problem
+from mmexport.runtime.media.audio_reading import load_audio
+from mmexport.runtime.media.embeddings import holds_embeddings, load_embeddings
+from mmexport.runtime.media.image_reading import load_image
+from mmexport.runtime.media.planning import Media
+from mmexport.runtime.media.specs import KINDS, Kind
+from mmexport.runtime.media.video_reading import FrameChoice, load_video
 
 Messages = Sequence[Mapping[str, Any]]
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
-_IMAGE_KEYS = ("image", "image_url", "url", "path")
+_KINDS: dict[str, Kind] = {
+    **{kind: kind for kind in KINDS},
+    **{f"{kind}_url": kind for kind in KINDS},
+    "input_audio": "audio",
+    "url": "image",
+    "path": "image",
+}
 
 
 @dataclass(frozen=True)
 class Turn:
     role: str
-    parts: tuple[str | Image.Image, ...]
+    parts: tuple[str | Media, ...]
     is_plain: bool = False  # its content was a string, which a template may treat differently
 
+    @property
+    def media(self) -> list[Media]:
+        return [part for part in self.parts if not isinstance(part, str)]
 
-def single_question(prompt: str, images: Sequence[object], system: str | None = None) -> Messages:
-    content = [{"type": "image", "image": load_image(image, "the image")} for image in images]
-    question = {"role": "user", "content": [*content, {"type": "text", "text": prompt}]}
+
+def single_question(
+    prompt: str | None, media: Sequence[Mapping[str, Any]], system: str | None = None
+) -> Messages:
+    text = [] if prompt is None else [{"type": "text", "text": prompt}]
+    question = {"role": "user", "content": [*media, *text]}
     return [question] if system is None else [{"role": "system", "content": system}, question]
 
 
@@ -47,25 +64,44 @@ def _read_turn(message: object, where: str) -> Turn:
     if not isinstance(content, list | tuple) or not content:
         raise MMExportError(f"{where} needs content: a string or a non-empty list of parts")
     parts = (_read_part(part, f"{where}.content[{index}]") for index, part in enumerate(content))
-    return Turn(_ROLES[role], tuple(parts))
+    return Turn(_ROLES[role], tuple(item for items in parts for item in items))
 
 
-def _read_part(part: object, where: str) -> str | Image.Image:
+def _read_part(part: object, where: str) -> Sequence[str | Media]:
+    """One item, but for embeddings, which may hold several."""
     if not isinstance(part, Mapping):
         raise MMExportError(f'{where} must be a dict, such as {{"type": "text", "text": "Hello"}}')
-    kind = part.get("type") or next((key for key in ("text", *_IMAGE_KEYS) if key in part), None)
-    if kind == "text":
-        return _read_text(part.get("text"), where)
-    if kind not in _IMAGE_KEYS:
-        raise MMExportError(f"{where} has type {kind!r}: this model takes text and images")
-    source = next((part[key] for key in _IMAGE_KEYS if part.get(key) is not None), None)
-    if isinstance(source, Mapping):
-        source = source.get("url")
-    if source is None and isinstance(encoded := part.get("base64"), str):
+    name = part.get("type") or next((key for key in ("text", *_KINDS) if key in part), None)
+    if name == "text":
+        return [_read_text(part.get("text"), where)]
+    if not isinstance(name, str) or name not in _KINDS:
+        raise MMExportError(f"{where} has type {name!r}: use text, image, video or audio")
+    kind = _KINDS[name]
+    source = _source_in(part, kind, where)
+    if holds_embeddings(source):
+        return load_embeddings(source, kind, where)
+    if kind == "image":
+        return [load_image(source, where)]
+    if kind == "audio":
+        return [load_audio(source, where, part.get("sampling_rate"))]
+    try:
+        choice = FrameChoice(fps=part.get("fps"), max_frames=part.get("max_frames"))
+    except ValidationError as error:
+        raise MMExportError(f"in {where}, {first_problem(error)}") from error
+    return [load_video(source, where, choice)]
+
+
+def _source_in(part: Mapping[str, Any], kind: Kind, where: str) -> object:
+    keys = (kind, f"{kind}_url", f"input_{kind}", "url", "path")
+    source = next((part[key] for key in keys if part.get(key) is not None), None)
+    encoded = part.get("base64")
+    if isinstance(source, Mapping) and not holds_embeddings(source):
+        encoded, source = source.get("data"), source.get("url")
+    if source is None and isinstance(encoded, str):
         source = encoded if encoded.startswith("data:") else f"data:;base64,{encoded}"
     if source is None:
-        raise MMExportError(f'{where} holds no image: put it under "image" or "image_url"')
-    return load_image(source, f"the image in {where}")
+        raise MMExportError(f'{where} holds no {kind}: put it under "{kind}" or "{kind}_url"')
+    return source
 
 
 def _read_text(text: object, where: str) -> str:

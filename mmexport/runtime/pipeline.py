@@ -5,13 +5,14 @@ from collections.abc import Generator
 
 from typing_extensions import Unpack
 
+from mmexport.runtime.backends.memory import Array
 from mmexport.runtime.bundle import Bundle
-from mmexport.runtime.messages import Messages
-from mmexport.runtime.model import choose_target, load_model
-from mmexport.runtime.request import Request, Result
+from mmexport.runtime.loading import choose_target, load_model
+from mmexport.runtime.messages import Messages, read_messages, single_question
+from mmexport.runtime.result import Answer, Result, Segment, finish
 from mmexport.runtime.sampling import Settings, override
 
-__all__ = ["Pipeline", "Result"]
+__all__ = ["Pipeline", "Result", "Segment"]
 
 
 class Pipeline:
@@ -27,15 +28,40 @@ class Pipeline:
         """The target that is running."""
         return str(self._target)
 
-    def generate(self, messages: Messages, **settings: Unpack[Settings]) -> Result:
+    def generate(
+        self, messages: Messages, *, template: str | None = None, **settings: Unpack[Settings]
+    ) -> Result:
         """The whole answer."""
-        return self._model.complete(self._request(messages, settings))
+        return finish(self._answer(messages, settings, template))
 
     def stream(
-        self, messages: Messages, **settings: Unpack[Settings]
-    ) -> Generator[str, None, None]:
+        self, messages: Messages, *, template: str | None = None, **settings: Unpack[Settings]
+    ) -> Generator[str, None, object]:
         """The answer in pieces of whole characters. Closing the generator stops the work."""
-        return self._model.stream(self._request(messages, settings))
+        return self._answer(messages, settings, template)
 
-    def _request(self, messages: Messages, settings: Settings) -> Request:
-        return self._model.request(messages, override(self._model.manifest.sampling, settings))
+    def transcribe(
+        self,
+        audio: object,
+        *,
+        translate_to: str | None = None,
+        sampling_rate: int | None = None,
+        **settings: Unpack[Settings],
+    ) -> Result:
+        """A recording of any length. The result's `segments` give each piece and its times."""
+        part = {"type": "audio", "audio": audio, "sampling_rate": sampling_rate}
+        return finish(self._answer(single_question(None, [part]), settings, None, translate_to))
+
+    def encode(self, messages: Messages) -> dict[str, Array]:
+        """The tower's rows for the messages' media and, where a model gives them, its states."""
+        return self._model.encode(read_messages(messages))
+
+    def _answer(
+        self,
+        messages: Messages,
+        settings: Settings,
+        template: str | None,
+        translate_to: str | None = None,
+    ) -> Answer:
+        sampling = override(self._model.manifest.sampling, settings)
+        return self._model.answer(read_messages(messages), sampling, template, translate_to)

@@ -9,19 +9,29 @@ from tokenizers import Tokenizer
 from mmexport.runtime.backends.memory import Array
 from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.manifest import Manifest
-from mmexport.runtime.media import plan_image
-from mmexport.runtime.media.planned import PlannedImage
+from mmexport.runtime.media.planned import PlannedMedia
+from mmexport.runtime.media.planning import plan_media, prompt_text
+from mmexport.runtime.media.specs import Square
 from mmexport.runtime.messages import Turn
-from mmexport.runtime.positions import grid_positions, sequential_positions
+from mmexport.runtime.positions import Span, lay_out
 from mmexport.runtime.template import ChatTemplate
+
+TEXT_ROW = -1
+FIRST_QUERY_ROW = -2  # and downwards
+
+_REMEDIES = {
+    "image": "lower --max-image-tokens",
+    "video": "lower --max-frames",
+    "audio": "shorten the audio",
+}
 
 
 @dataclass(frozen=True)
 class Prompt:
     token_ids: Array  # [rows]
-    merge_index: Array  # [rows]: the media row that replaces each token, or -1
+    merge_index: Array  # [rows]: the media row that replaces each token, or a constant above
     positions: Array  # [axes, rows]
-    images: Sequence[PlannedImage]
+    media: Sequence[PlannedMedia]
 
     def __len__(self) -> int:
         return len(self.token_ids)
@@ -31,28 +41,51 @@ class Prompter:
     def __init__(self, manifest: Manifest, tokenizer: Tokenizer) -> None:
         self._manifest = manifest
         self._template = ChatTemplate(manifest.prompt, tokenizer)
+        image, placeholders = manifest.media.image, manifest.prompt.placeholders
+        markers = image.markers or () if isinstance(image, Square) else ()
+        ids = {token.content: id_ for id_, token in tokenizer.get_added_tokens_decoder().items()}
+        self._media_ids = [ids[token] for token in (*placeholders.values(), *markers)]
+        self._query_ids: list[int] = []
+        self._query_spans: list[Span] = []
+        if (queries := manifest.queries) is not None:
+            for count in queries.counts:
+                tokens = (queries.opener, *[placeholders["image"]] * count, queries.closer)
+                self._query_ids += [ids[token] for token in tokens]
+                self._query_spans.append(Span((1, 1, count)))
 
-    def __call__(self, turns: Sequence[Turn]) -> Prompt:
+    def __call__(self, turns: Sequence[Turn], template: str | None = None) -> Prompt:
         manifest = self._manifest
-        parts = [part for turn in turns for part in turn.parts]
-        images = [plan_image(manifest.image, part) for part in parts if not isinstance(part, str)]
-        image_texts = [image.prompt_text(manifest.prompt.image_token) for image in images]
-        token_ids = np.array(self._template.encode(turns, image_texts), np.int32)
-        self._check_length(len(token_ids), bool(images))
-        is_media = token_ids == manifest.prompt.image_token_id
-        merge_index = np.where(is_media, np.cumsum(is_media) - 1, -1)
-        if manifest.positions.rule == "grid":
-            positions = grid_positions(is_media, [image.grid for image in images])
-        else:
-            positions = sequential_positions(len(token_ids))
-        return Prompt(token_ids, merge_index, positions, images)
+        items = [item for turn in turns for item in turn.media]
+        width = int(manifest.decoder.ports["media_rows"].shape[-1])
+        media = plan_media(manifest.media, items, width, manifest.limits.max_context)
+        ids = self._template.encode(
+            turns, lambda index, token: prompt_text(manifest.media, media[index], token), template
+        )
+        token_ids = np.array(ids + self._query_ids, np.int32)
+        self._check_length(len(token_ids), media)
+        is_media = np.isin(token_ids, self._media_ids)
+        merge_index = np.where(is_media, np.cumsum(is_media) - 1, TEXT_ROW)
+        query_rows = len(ids) + np.flatnonzero(is_media[len(ids) :])
+        merge_index[query_rows] = FIRST_QUERY_ROW - np.arange(len(query_rows))
+        spans = [Span(item.grid, self._time_step(item)) for item in media] + self._query_spans
+        positions = lay_out(manifest.positions.rule, is_media, spans)
+        return Prompt(token_ids, merge_index, positions, media)
 
-    def _check_length(self, length: int, has_images: bool) -> None:
-        limit = self._manifest.limits.max_context
-        if length < limit:
+    def _time_step(self, item: PlannedMedia) -> float:
+        video = self._manifest.media.video
+        if item.kind != "video" or video is None or video.positions_per_second is None:
+            return 1
+        return float(np.float32(video.positions_per_second) * np.float32(item.seconds_per_step))
+
+    def _check_length(self, length: int, media: Sequence[PlannedMedia]) -> None:
+        manifest, limit = self._manifest, self._manifest.limits.max_context
+        if length + manifest.writes_text <= limit:
             return
-        other_remedy = "lower --max-image-tokens" if has_images else "shorten the prompt"
+        other_remedy = "shorten the prompt"
+        if media and not isinstance(manifest.media.image, Square):
+            other_remedy = _REMEDIES[max(media, key=lambda item: item.tokens).kind]
+        answer = " with the answer" if manifest.writes_text else ""
         raise MMExportError(
-            f"prompt has {length:,} tokens, this bundle holds {limit:,} with the answer: "
+            f"prompt has {length:,} tokens, this bundle holds {limit:,}{answer}: "
             f"rebuild with --max-context {1 << length.bit_length()} or {other_remedy}"
         )

@@ -2,31 +2,15 @@
 
 import time
 from collections import deque
-from dataclasses import dataclass
-from typing import Literal
 
 from tokenizers import Tokenizer
 
 from mmexport.runtime.decoder import Prediction
 from mmexport.runtime.manifest import Sampling
 from mmexport.runtime.prompt import Prompt
+from mmexport.runtime.result import FinishReason, Result
 from mmexport.runtime.sampling import Sampler
 from mmexport.runtime.text_stream import TextStream
-
-FinishReason = Literal["stop", "length"]
-
-
-@dataclass(frozen=True)
-class Result:
-    """A finished answer. `docs/python.md` describes the fields."""
-
-    text: str
-    token_ids: list[int]
-    finish_reason: FinishReason
-    prompt_tokens: int
-    first_token_seconds: float
-    decode_tokens_per_second: float
-    image_sizes: list[tuple[int, int]]
 
 
 class Request:
@@ -44,7 +28,7 @@ class Request:
         self._sampler = Sampler(sampling)
         self._stream = TextStream(tokenizer, sampling.stop)
         self._pieces: list[str] = []
-        self._started = self._first_token_at = started
+        self._started = self.first_token_at = started
 
     @property
     def done(self) -> bool:
@@ -54,7 +38,7 @@ class Request:
         token_id = self._sampler(prediction)
         now = time.perf_counter()
         if not self.token_ids:
-            self._first_token_at = now
+            self.first_token_at = now
         self.token_ids.append(token_id)
         ended = token_id in self.sampling.end_token_ids
         if not ended:
@@ -69,13 +53,16 @@ class Request:
             self.unread.append(text)
 
     def _finish(self, reason: FinishReason, now: float) -> None:
-        decoded = len(self.token_ids) - 1
+        decoded, media = len(self.token_ids) - 1, self.prompt.media
         self.result = Result(
             text="".join(self._pieces),
             token_ids=self.token_ids,
             finish_reason=reason,
             prompt_tokens=len(self.prompt),
-            first_token_seconds=self._first_token_at - self._started,
-            decode_tokens_per_second=decoded / (now - self._first_token_at) if decoded else 0.0,
-            image_sizes=[image.resized_size for image in self.prompt.images],
+            first_token_seconds=self.first_token_at - self._started,
+            decode_tokens_per_second=decoded / (now - self.first_token_at) if decoded else 0.0,
+            image_sizes=[item.resized_size for item in media if item.kind == "image"],
+            video_sizes=[
+                (*item.resized_size, item.grid[0]) for item in media if item.kind == "video"
+            ],
         )

@@ -7,21 +7,32 @@ from collections.abc import Generator
 from mmexport.runtime.decoder import DecoderRunner, Prediction
 from mmexport.runtime.errors import MMExportError, non_finite_error
 from mmexport.runtime.request import Request
+from mmexport.runtime.result import Answer
 from mmexport.runtime.tower import TowerRunner
 
 
 class Scheduler:
-    def __init__(self, tower: TowerRunner, decoder: DecoderRunner, max_batch: int) -> None:
+    def __init__(
+        self, tower: TowerRunner, decoder: DecoderRunner, max_batch: int, lock: "threading.Lock"
+    ) -> None:
         self._tower = tower
         self._decoder = decoder
-        self._max_batch = max_batch
+        self.max_batch = max_batch
         self._waiting: deque[Request] = deque()
         self._running: list[Request] = []  # by slot
-        self._lock = threading.Lock()
+        self._lock = lock
+
+    def answer(self, request: Request) -> Answer:
+        self.submit(request)
+        yield from self.stream(request)
+        assert request.result is not None
+        return request.result
+
+    def submit(self, request: Request) -> None:
+        self._waiting.append(request)
 
     def stream(self, request: Request) -> Generator[str, None, None]:
-        """Yields the request's text. Closing the generator cancels the request."""
-        self._waiting.append(request)
+        """Yields a submitted request's text. Closing the generator cancels the request."""
         try:
             while request.unread or not request.done:
                 if request.unread:
@@ -40,7 +51,7 @@ class Scheduler:
 
     def _step(self) -> None:
         self._release_finished()
-        if self._waiting and len(self._running) < self._max_batch:
+        if self._waiting and len(self._running) < self.max_batch:
             self._start(self._waiting.popleft())
         elif self._running:
             self._decode()
@@ -49,7 +60,7 @@ class Scheduler:
         if request.cancelled:
             return
         try:
-            media = self._tower.encode(request.prompt.images)
+            media = self._tower.encode(request.prompt.media)
             penalty = request.sampling.repetition_penalty
             prediction = self._decoder.prefill(request.prompt, media, penalty)
             self._running.append(request)

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from mmexport.runtime.bundle import Bundle
+from mmexport.runtime.cache import cache_sizes
 from mmexport.runtime.choices import Target
-from mmexport.runtime.decoder import cache_sizes
 from mmexport.runtime.manifest import Component, Manifest, Port, Stage
 from mmexport.runtime.runner import largest_shape
 
@@ -53,16 +53,20 @@ def memory_needed(bundle: Bundle, target: Target) -> dict[str, int]:
 
 
 def describe(bundle: Bundle, with_shapes: bool = True) -> str:
-    manifest, limits = bundle.manifest, bundle.manifest.limits
+    manifest = bundle.manifest
+    limits = [f"{name.replace('_', '-')} {value}" for name, value in manifest.limits if value]
+    lora = f", with adapter {manifest.source.lora}" if manifest.source.lora else ""
+    takes = ", ".join(["text", *manifest.media.kinds])
+    gives = "text" if manifest.writes_text else "hidden states"
+    targets = [f"{t} (no engines)" if manifest.lacks_engines(t) else t for t in manifest.targets]
     revision = f" at {manifest.source.revision}" if manifest.source.revision else ""
     on_disk = sum(path.stat().st_size for path in bundle.folder.iterdir())
     lines = [
         f"bundle   {bundle.folder} ({size_text(on_disk)}, format {manifest.format_version})",
-        f"source   {manifest.source.model}{revision}",
-        f"model    {manifest.family}, {manifest.precision}",
-        f"targets  {', '.join(manifest.targets)}",
-        f"limits   max-context {limits.max_context}, max-batch {limits.max_batch}, "
-        f"max-image-tokens {limits.max_image_tokens}",
+        f"source   {manifest.source.model}{revision}{lora}",
+        f"model    {manifest.family}, {manifest.precision}; takes {takes}; gives {gives}",
+        f"targets  {', '.join(targets)}",
+        f"limits   {', '.join(limits)}",
     ]
     for component in manifest.components:
         lines += ["", component.name, f"  weights  {_file_text(bundle, component.weights)}"]
@@ -76,7 +80,7 @@ def describe(bundle: Bundle, with_shapes: bool = True) -> str:
     for target in manifest.targets:
         needed = memory_needed(bundle, target)
         parts = ", ".join(f"{purpose} {size_text(size)}" for purpose, size in needed.items())
-        rest = "" if "activations" in needed else ", plus ONNX Runtime's activations"
+        rest = "" if "activations" in needed else ", plus activations"
         lines.append(f"  {target}: {size_text(sum(needed.values()))} ({parts}){rest}")
     return "\n".join(lines)
 

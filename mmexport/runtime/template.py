@@ -1,7 +1,7 @@
 """Chat turns to token ids, such that nothing a user types becomes a control token."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 
 from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.manifest import PromptSpec
+from mmexport.runtime.media.planning import Media, kind_of
 from mmexport.runtime.messages import Turn
 
 # A Unicode noncharacter. Put inside users' text, it stops control tokens from matching; the
@@ -36,32 +37,44 @@ class ChatTemplate:
         added = tokenizer.get_added_tokens_decoder().values()
         openers = "".join({token.content[0] for token in added if token.special})
         self._control_opener = re.compile(f"[{re.escape(openers)}]")
+        self._placeholder = re.compile("|".join(map(re.escape, spec.placeholders.values())))
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         try:
-            self._template = environment.from_string(spec.template, {"raise_exception": _reject})
+            self._templates = {
+                name: environment.from_string(source, {"raise_exception": _reject})
+                for name, source in spec.templates.items()
+            }
         except TemplateError as error:
             raise MMExportError(f"the chat template does not compile: {error}") from error
 
-    def encode(self, turns: Sequence[Turn], image_texts: Sequence[str]) -> list[int]:
-        """`image_texts` replace the template's image tokens, in order."""
-        pieces = self.render(turns).split(self._spec.image_token)
-        if len(pieces) - 1 != len(image_texts):
+    def encode(
+        self, turns: Sequence[Turn], expand: Callable[[int, str], str], name: str | None = None
+    ) -> list[int]:
+        """`expand` is given each placeholder's number and text, and returns what replaces it."""
+        rendered, wanted = self.render(turns, name), sum(len(turn.media) for turn in turns)
+        if (placed := len(self._placeholder.findall(rendered))) != wanted:
             raise MMExportError(
-                f"the chat template placed {len(pieces) - 1} of {len(image_texts)} images: "
-                "put images in user messages"
+                f"the chat template placed {placed} of {wanted} images, videos or recordings: "
+                "put them in user messages"
             )
-        text = "".join(a + b for a, b in zip(pieces, [*image_texts, ""], strict=True))
+        numbers = iter(range(wanted))
+        text = self._placeholder.sub(lambda found: expand(next(numbers), found[0]), rendered)
         ids: list[int] = self._tokenizer.encode(text, add_special_tokens=False).ids
         if not ids:
             raise MMExportError("the chat template made an empty prompt of these messages")
         return ids
 
-    def render(self, turns: Sequence[Turn]) -> str:
+    def render(self, turns: Sequence[Turn], name: str | None = None) -> str:
+        if name is not None and name not in self._templates:
+            raise MMExportError(
+                f"this model has no template {name!r}, only {', '.join(self._templates)}"
+            )
+        template = self._templates[name or next(iter(self._templates))]
         messages = [{"role": turn.role, "content": self._content(turn)} for turn in turns]
         try:
-            return self._template.render(
+            return template.render(
                 self._spec.variables, messages=messages, add_generation_prompt=True
             )
         except (TemplateError, TypeError) as error:
@@ -71,7 +84,8 @@ class ChatTemplate:
         parts = [self._part(part) for part in turn.parts]
         return parts[0]["text"] if turn.is_plain and self._spec.takes_strings else parts
 
-    def _part(self, part: object) -> dict[str, str]:
+    def _part(self, part: str | Media) -> dict[str, object]:
         if not isinstance(part, str):
-            return {"type": "image"}
+            # Some templates repeat the placeholder themselves, as often as they are told to.
+            return {"type": kind_of(part), "num_vision_tokens": 1}
         return {"type": "text", "text": self._control_opener.sub(rf"\g<0>{BREAKER}", part)}

@@ -1,41 +1,56 @@
 """Running the tower. Its rows stay in the backend's memory, where the decoder reads them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property
 
+from mmexport.runtime.backends.interface import Backend
 from mmexport.runtime.backends.memory import Tensor
 from mmexport.runtime.errors import non_finite_error
-from mmexport.runtime.media.planned import PlannedImage
+from mmexport.runtime.manifest import Component
+from mmexport.runtime.media.embeddings import Precomputed
+from mmexport.runtime.media.planned import PlannedMedia
 from mmexport.runtime.runner import Runner, axis_sizes
 
 PROFILE = "encode"
 
 
 class TowerRunner:
-    def __init__(self, runner: Runner) -> None:
-        self.runner = runner
-        self._max_items = runner.component.profiles[PROFILE]["items"].max
+    def __init__(self, backend: Backend, component: Component, load: Callable[[], Runner]) -> None:
+        self._backend = backend
+        self._output = component.ports["media_rows"]
+        self.max_items = component.profiles[PROFILE]["items"].max
+        self._load = load
 
-    def encode(self, images: Sequence[PlannedImage], require_finite: bool = True) -> Tensor | None:
-        """[rows, hidden] for all the images in order. Each image runs alone, so none can leak."""
-        if not images:
+    @cached_property
+    def runner(self) -> Runner:
+        """Loaded on first use, since text and embeddings need no tower."""
+        return self._load()
+
+    def encode(self, media: Sequence[PlannedMedia], require_finite: bool = True) -> Tensor | None:
+        """[rows, hidden] for all the media in order. Each runs alone, so none can leak."""
+        if not media:
             return None
-        output = self.runner.ports["media_rows"]
-        shape = (sum(image.tokens for image in images), int(output.shape[-1]))
-        rows = self.runner.memory.allocate(shape, self.runner.backend.dtype_of(output))
+        shape = (sum(item.tokens for item in media), int(self._output.shape[-1]))
+        rows = self._backend.memory.allocate(shape, self._backend.dtype_of(self._output))
         start = 0
-        for image in images:
-            inputs = image.tower_inputs()
-            items = image.grid[0]
-            for first in range(0, items, self._max_items):
-                some = {name: inputs[name][first : first + self._max_items] for name in inputs}
-                sizes = axis_sizes(self.runner.ports, some) | {"tokens": image.tokens // items}
-                self.runner.bind(PROFILE, sizes, {})
-                tensors = self.runner.run(PROFILE, some)
-                if require_finite and not self.runner.memory.read(tensors["finite"])[0].all():
-                    raise non_finite_error(self.runner.component.name)
-                encoded = tensors["media_rows"]
-                count = encoded.shape[0] * encoded.shape[1]
-                # Copied, not bound: an offset into `rows` need not have TensorRT's alignment.
-                self.runner.memory.copy(rows.rows(start, count), encoded)
-                start += count
+        for item in media:
+            own = rows.rows(start, item.tokens)
+            if isinstance(item, Precomputed):
+                self._backend.memory.write(own, item.rows)
+            else:
+                self._run(item, own, require_finite)
+            start += item.tokens
         return rows
+
+    def _run(self, item: PlannedMedia, rows: Tensor, require_finite: bool) -> None:
+        runner, start = self.runner, 0
+        for inputs in item.tower_batches(self.max_items):
+            sizes = axis_sizes(runner.ports, inputs) | {"tokens": item.item_tokens}
+            runner.bind(PROFILE, sizes, {})
+            tensors = runner.run(PROFILE, inputs)
+            if require_finite and not runner.memory.read(tensors["finite"])[0].all():
+                raise non_finite_error(runner.component.name)
+            kept = rows.rows(start, min(sizes["items"] * item.item_tokens, item.tokens - start))
+            # Copied, not bound: an offset into `rows` need not have TensorRT's alignment.
+            runner.memory.copy(kept, tensors["media_rows"].front(kept.shape))
+            start += kept.shape[0]

@@ -110,8 +110,12 @@ class IExecutionContext:
         if name in self._shapes:
             return self._shapes[name]
         sizes = self._axis_sizes() or {}
-        if "patches" in sizes:  # the one axis that a graph derives: 2 x 2 patches make a token
+        # The one axis that a graph derives from others.
+        if "patches" in sizes:
             sizes["tokens"] = sizes["patches"] // 4
+        if "bands" in sizes:
+            *_, height, width = self._shapes["pixels"]
+            sizes["tokens"] = sizes["bands"] * width // height + 2
         declared = self._graph.shapes[name]
         return tuple(sizes.get(axis, -1) if isinstance(axis, str) else axis for axis in declared)
 
@@ -157,7 +161,7 @@ class IExecutionContext:
 
     def _compute(self, arrays):
         for cache in self._graph.aliases.values():
-            end = arrays["past_lengths"].max() + arrays["token_ids"].shape[1]
+            end = arrays["past_lengths"].max() + arrays["merge_index"].shape[1]
             assert end <= arrays[cache].shape[2], "rows past the cache's end are dropped silently"
         self._graph.compute_into(arrays)
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-CACHED_ATTENTION_DOMAIN = "mmexport"
+OWN_DOMAIN = "mmexport"
 
 
 def nodes_of(model: ir.Model, op_type: str) -> list[ir.Node]:
@@ -53,7 +53,10 @@ class Editor:
 
     def constant(self, values: Any, dtype: ir.DataType = ir.DataType.INT64) -> ir.Value:
         name = self._name("constant")
-        value = ir.val(name, const_value=ir.tensor(np.array(values, dtype.numpy()), name=name))
+        return self.initializer(ir.tensor(np.array(values, dtype.numpy()), name=name))
+
+    def initializer(self, tensor: ir.TensorProtocol) -> ir.Value:
+        value = ir.val(tensor.name, const_value=tensor)
         self._graph.register_initializer(value)
         return value
 

@@ -10,7 +10,11 @@ def fuse_attention(model: ir.Model) -> None:
     for node in nodes_of(model, "Attention"):
         edit = Editor(node)
         heads = node.attributes.get_int("q_num_heads")
-        edit.replace([edit("com.microsoft::MultiHeadAttention", *node.inputs, num_heads=heads)])
+        inputs: list[ir.Value | None] = list(node.inputs[:3])
+        for mask in inputs_of(node)[3:]:  # [items, 1, queries, keys]
+            by_query = edit("Squeeze", mask, edit.constant([1]))
+            inputs += [None, edit("Cast", by_query, to=ir.DataType.INT32)]
+        edit.replace([edit("com.microsoft::MultiHeadAttention", *inputs, num_heads=heads)])
 
 
 def fuse_cached_attention(model: ir.Model) -> None:

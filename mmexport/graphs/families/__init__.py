@@ -1,23 +1,51 @@
 """One file per family. Each maps a checkpoint to shared blocks, and states the rest as data."""
 
 from collections.abc import Callable
+from typing import Protocol
 
-from mmexport.graphs.families import idefics3, qwen2_vl
+from mmexport.graphs.families import (
+    cogvlm2,
+    glm4v,
+    glm_asr,
+    idefics3,
+    ming_image,
+    qwen2_5_vl,
+    qwen2_vl,
+    tarsier2,
+)
 from mmexport.graphs.families.definition import CheckpointView, Json, ModelDefinition
 from mmexport.runtime.errors import MMExportError
 
-Family = Callable[[CheckpointView], ModelDefinition]
 
-FAMILIES: dict[str, Family] = {"idefics3": idefics3.define, "qwen2_vl": qwen2_vl.define}
+class Family(Protocol):
+    NAME: str
+
+    def recognises(self, config: Json) -> bool:
+        """May raise instead, to refuse a close relative by name."""
+
+    def define(self, checkpoint: CheckpointView) -> ModelDefinition: ...
 
 
-def family_of(config: Json) -> Family:
-    model_type = config.get("model_type")
-    if not isinstance(model_type, str) or model_type not in FAMILIES:
+FAMILIES: tuple[Family, ...] = (
+    qwen2_vl,
+    qwen2_5_vl,
+    tarsier2,
+    glm4v,
+    cogvlm2,
+    glm_asr,
+    ming_image,
+    idefics3,
+)
+
+
+def family_of(config: Json) -> Callable[[CheckpointView], ModelDefinition]:
+    family = next((family for family in FAMILIES if family.recognises(config)), None)
+    if family is None:
         raise MMExportError(
-            f"unknown architecture: config.json has model_type {model_type!r} and architectures "
-            f"{config.get('architectures')}; mmexport supports model_type {' and '.join(FAMILIES)}"
+            f"unknown architecture: config.json has model_type {config.get('model_type')!r} and "
+            f"architectures {config.get('architectures')}; mmexport supports "
+            f"{', '.join(family.NAME for family in FAMILIES)}"
         )
-    if "quantization_config" in config:
+    if config.get("quantization_config") is not None or config.get("quantization_bit"):
         raise MMExportError("this checkpoint is already quantised: use the unquantised release")
-    return FAMILIES[model_type]
+    return family.define

@@ -1,18 +1,23 @@
 """What a family reads from a checkpoint, and what it makes of it."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol, TypeVar
 
 import torch
 from pydantic import BaseModel, ValidationError
 
 from mmexport.graphs.blocks import Step
 from mmexport.runtime.errors import MMExportError, first_problem
-from mmexport.runtime.manifest import ImageSpec, Positions
+from mmexport.runtime.manifest import Queries
+from mmexport.runtime.media.specs import Kind, MediaSpecs
+from mmexport.runtime.positions import Positions
 
 Json = Mapping[str, Any]
 Config = TypeVar("Config", bound=BaseModel)
+
+# A Unicode noncharacter. In a template for a `RankFile`, no token reaches across it.
+BOUNDARY = "\ufdd1"
 
 
 class CheckpointView(Protocol):
@@ -23,9 +28,36 @@ class CheckpointView(Protocol):
     def image_processor(self) -> Json: ...
 
     @property
+    def video_processor(self) -> Json: ...
+
+    @property
     def tensor_names(self) -> Collection[str]: ...
 
     def tensor(self, name: str) -> torch.Tensor: ...
+
+    def json(self, name: str) -> dict[str, Any]: ...
+
+    def attach(self, sibling: str) -> Json:
+        """The config of a folder beside the model's, whose tensors become `sibling/NAME`."""
+
+
+@dataclass(frozen=True)
+class RankFile:
+    """A tiktoken vocabulary in tokenizer.model."""
+
+    split_pattern: str
+
+
+@dataclass(frozen=True)
+class TextDefinition:
+    placeholders: Mapping[Kind, int | str]  # ids or tokens; templates get them as `KIND_token`
+    # By name, the default first. With none, the checkpoint's chat template is used.
+    templates: Mapping[str, str] = field(default_factory=dict)
+    control_tokens: tuple[str, ...] = ()  # must exist, and stay text when a user types them
+    visible_tokens: tuple[str, ...] = ()  # special tokens that are part of prompts and answers
+    # `plain` reads tokenizer.json as it is, for a tokenizer class that transformers lacks.
+    tokenizer: Literal["auto", "plain"] | RankFile = "auto"
+    generation_defaults: Json = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -33,12 +65,19 @@ class ModelDefinition:
     family: str
     tower: list[Step]
     decoder: list[Step]
-    image: ImageSpec
-    image_token_id: int
+    media: MediaSpecs
+    text: TextDefinition
     positions: Positions
     max_context: int
     unused_tensors: frozenset[str]  # may be stored, and are rightly ignored
-    visible_tokens: tuple[str, ...] = ()  # special tokens that are part of prompts and answers
+    media_decoder: list[Step] = field(default_factory=list)
+    queries: Queries | None = None
+    same_modules: tuple[tuple[str, ...], ...] = ()  # names that an adapter may use for each other
+
+    @property
+    def components(self) -> dict[str, list[Step]]:
+        steps = {"tower": self.tower, "decoder": self.decoder, "media_decoder": self.media_decoder}
+        return {name: each for name, each in steps.items() if each}
 
 
 def parse(schema: type[Config], fields: Json, file: str) -> Config:

@@ -8,12 +8,21 @@ from pydantic import BaseModel, Field, PositiveFloat, PositiveInt
 from mmexport.graphs.blocks import Names, Step
 from mmexport.graphs.decoder import decoder_steps
 from mmexport.graphs.families import image_processor, llama
-from mmexport.graphs.families.definition import CheckpointView, ModelDefinition, parse
+from mmexport.graphs.families.definition import (
+    CheckpointView,
+    Json,
+    ModelDefinition,
+    TextDefinition,
+    parse,
+)
 from mmexport.graphs.layers import Activation
-from mmexport.graphs.towers.encoder import EncoderShape, encoder_steps
+from mmexport.graphs.towers.encoder import EncoderLayer, EncoderShape, encoder_steps
 from mmexport.graphs.towers.siglip import PixelShuffle, TileEmbed
 from mmexport.runtime.errors import MMExportError
-from mmexport.runtime.manifest import Positions, Rotary, TileLayout, Tiles
+from mmexport.runtime.media.specs import MediaSpecs, TileLayout, Tiles
+from mmexport.runtime.positions import Positions, Rotary
+
+NAME = "SmolVLM"
 
 TOWER = "model.vision_model"
 TOWER_EMBED: Names = {"patch": "patch_embedding", "positions": "position_embedding"}
@@ -74,6 +83,10 @@ class ProcessorConfig(image_processor.ImageProcessorConfig):
     max_image_size: Edge = Edge(longest_edge=364)
 
 
+def recognises(config: Json) -> bool:
+    return config.get("model_type") == "idefics3"
+
+
 def define(checkpoint: CheckpointView) -> ModelDefinition:
     config = parse(Config, checkpoint.config, "config.json")
     text = parse(TextConfig, config.text_config, "text_config in config.json")
@@ -93,31 +106,29 @@ def define(checkpoint: CheckpointView) -> ModelDefinition:
         epsilon=vision.layer_norm_eps,
         activation=vision.hidden_act,
         patches=side**2,
-        rotary=False,
     )
     embed = TileEmbed(encoder, tile, vision.patch_size)
     head = PixelShuffle(encoder, side, config.scale_factor, text.hidden_size)
-    rotary = Rotary(frequencies=text.frequencies, axes=(0,) * len(text.frequencies))
+    image = Tiles(
+        pixels=processor.pixels,
+        longest_edge=processor.size.longest_edge,
+        split=processor.do_image_splitting,
+        tile_size=tile,
+        tokens_per_tile=(side // config.scale_factor) ** 2,
+        layout=LAYOUT,
+    )
+    names = llama.decoder_names(checkpoint, text, ("model.text_model",))
     return ModelDefinition(
         family="idefics3",
         tower=[
             Step("embed", embed, TOWER_EMBED, f"{TOWER}.embeddings."),
-            *encoder_steps(encoder, TOWER_LAYER, f"{TOWER}.encoder.layers"),
+            *encoder_steps(EncoderLayer(encoder), TOWER_LAYER, f"{TOWER}.encoder.layers"),
             Step("head", head, TOWER_HEAD),
         ],
-        decoder=decoder_steps(
-            text.shape, llama.decoder_names(checkpoint, text, "model.text_model")
-        ),
-        image=Tiles(
-            pixels=processor.pixels,
-            longest_edge=processor.size.longest_edge,
-            split=processor.do_image_splitting,
-            tile_size=tile,
-            tokens_per_tile=(side // config.scale_factor) ** 2,
-            layout=LAYOUT,
-        ),
-        image_token_id=config.image_token_id,
-        positions=Positions(rule="sequential", rotary=rotary),
+        decoder=decoder_steps(text.shape, names),
+        media=MediaSpecs(image=image),
+        text=TextDefinition(placeholders={"image": config.image_token_id}),
+        positions=Positions(rule="sequential", rotary=Rotary.on_one_axis(text.frequencies)),
         max_context=text.max_position_embeddings,
         unused_tensors=llama.unused_tensors(checkpoint),
     )

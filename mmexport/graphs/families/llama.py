@@ -1,5 +1,6 @@
 """The Llama-style decoder config and tensor names, which most families build on."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
@@ -10,7 +11,7 @@ from mmexport.graphs.decoder import DecoderNames, DecoderShape
 from mmexport.graphs.families.definition import CheckpointView, rotary_frequencies
 from mmexport.graphs.layers import Activation
 
-HEAD = "lm_head"
+HEADS = ("lm_head", "language_model.lm_head")
 
 LAYER: Names = {
     "attention_norm": "input_layernorm",
@@ -59,13 +60,15 @@ class LlamaConfig(BaseModel):
 
     @property
     def shape(self) -> DecoderShape:
+        head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
         return DecoderShape(
             layers=self.num_hidden_layers,
             width=self.hidden_size,
             inner=self.intermediate_size,
             heads=self.num_attention_heads,
             kv_heads=self.num_key_value_heads or self.num_attention_heads,
-            head_dim=self.head_dim or self.hidden_size // self.num_attention_heads,
+            head_dim=head_dim,
+            rotary_pairs=head_dim // 2,
             vocabulary=self.vocab_size,
             epsilon=self.rms_norm_eps,
             activation=self.hidden_act,
@@ -79,18 +82,27 @@ class LlamaConfig(BaseModel):
         return rotary_frequencies(self.rope.rope_theta or self.rope_theta, self.shape.head_dim)
 
 
-def decoder_names(checkpoint: CheckpointView, config: LlamaConfig, root: str) -> DecoderNames:
+def stored_root(checkpoint: CheckpointView, roots: Sequence[str], module: str) -> str:
+    """Which of a part's names this checkpoint uses, going by one module below it."""
+    stored = (root for root in roots if f"{root}.{module}.weight" in checkpoint.tensor_names)
+    return next(stored, roots[0])
+
+
+def decoder_names(
+    checkpoint: CheckpointView, config: LlamaConfig, roots: Sequence[str]
+) -> DecoderNames:
+    root = stored_root(checkpoint, roots, "embed_tokens")
     embedding = f"{root}.embed_tokens"
+    head = next((name for name in HEADS if f"{name}.weight" in checkpoint.tensor_names), None)
     tied = config.tie_word_embeddings or bool(checkpoint.config.get("tie_word_embeddings"))
-    stored = f"{HEAD}.weight", f"{embedding}.weight"
-    if tied and all(name in checkpoint.tensor_names for name in stored):
+    if tied and head and f"{embedding}.weight" in checkpoint.tensor_names:
         # Fine-tuning can untie the head and leave the flag; transformers then uses the stored one.
-        tied = torch.equal(*map(checkpoint.tensor, stored))
-    head = embedding if tied else HEAD
+        tied = torch.equal(*(checkpoint.tensor(f"{name}.weight") for name in (head, embedding)))
+    head = embedding if tied else head or HEADS[0]
     return DecoderNames(embedding, f"{root}.layers", LAYER, f"{root}.norm", head)
 
 
 def unused_tensors(checkpoint: CheckpointView) -> frozenset[str]:
     """A copy of a tied head, and the rotary buffers that old versions of transformers saved."""
     buffers = (name for name in checkpoint.tensor_names if name.endswith(".inv_freq"))
-    return frozenset({f"{HEAD}.weight", *buffers})
+    return frozenset({*(f"{head}.weight" for head in HEADS), *buffers})

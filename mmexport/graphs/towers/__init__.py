@@ -1,1 +1,1 @@
-"""Vision towers, each with its projector."""
+"""Vision and audio towers, each with its projector."""

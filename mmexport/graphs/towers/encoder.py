@@ -1,4 +1,4 @@
-"""The pre-norm encoder layer that towers share."""
+"""The encoder layers that towers share."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,7 @@ from torch import Tensor
 
 from mmexport.graphs import ops
 from mmexport.graphs.blocks import Block, Names, Signal, Step
-from mmexport.graphs.layers import MLP, Activation, LayerNorm, Linear
+from mmexport.graphs.layers import MLP, Activation, GatedMLP, LayerNorm, Linear, RMSNorm
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,9 @@ class EncoderShape:
     epsilon: float
     activation: Activation
     patches: int | str  # per item: a number, or the name of a dynamic axis
-    rotary: bool
+    rotary_pairs: int = 0
+    interleaved: bool = False
+    llama_style: bool = False  # RMSNorm and a gated MLP
 
     @property
     def hidden(self) -> Signal:
@@ -26,12 +28,15 @@ class EncoderShape:
 
     @property
     def rotation(self) -> Signal:
-        return Signal(("items", self.patches, self.width // self.heads // 2))
+        return Signal(("items", self.patches, self.rotary_pairs))
 
     @property
     def layer_inputs(self) -> dict[str, Signal]:
-        rotation = {"cos": self.rotation, "sin": self.rotation} if self.rotary else {}
+        rotation = {"cos": self.rotation, "sin": self.rotation} if self.rotary_pairs else {}
         return {"hidden": self.hidden} | rotation
+
+    def norm(self) -> RMSNorm | LayerNorm:
+        return (RMSNorm if self.llama_style else LayerNorm)(self.width, self.epsilon)
 
 
 def tower_outputs(tokens: int | str, width: int) -> dict[str, Signal]:
@@ -39,28 +44,36 @@ def tower_outputs(tokens: int | str, width: int) -> dict[str, Signal]:
 
 
 class EncoderLayer(Block):
+    """Pre-norm, with attention over a whole item."""
+
     def __init__(self, shape: EncoderShape) -> None:
         super().__init__()
-        width = shape.width
-        self.heads = shape.heads
-        self.attention_norm = LayerNorm(width, shape.epsilon)
+        self.shape, width = shape, shape.width
+        self.attention_norm = shape.norm()
         self.qkv = Linear(width, width, width, width, bias=True)
         self.out = Linear(width, width, bias=True)
-        self.mlp_norm = LayerNorm(width, shape.epsilon)
-        self.mlp = MLP(width, shape.inner, width, shape.activation)
+        self.mlp_norm = shape.norm()
+        self.mlp = (
+            GatedMLP(width, shape.inner, shape.activation, bias=True)
+            if shape.llama_style
+            else MLP(width, shape.inner, width, shape.activation)
+        )
         self.inputs = shape.layer_inputs
         self.outputs = {"hidden": shape.hidden}
 
-    def forward(
-        self, hidden: Tensor, cos: Tensor | None = None, sin: Tensor | None = None
-    ) -> tuple[Tensor, ...]:
+    def forward(self, hidden: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
         query, key, value = self.qkv.parts(self.attention_norm(hidden))
-        if cos is not None and sin is not None:
-            query, key = (ops.rotate(x, cos, sin, self.heads) for x in (query, key))
-        hidden = hidden + self.out(ops.attention(query, key, value, self.heads))
+        if (shape := self.shape).rotary_pairs:
+            cos, sin = others[:2]
+            query, key = (
+                ops.rotate(x, cos, sin, shape.heads, shape.interleaved) for x in (query, key)
+            )
+        hidden = hidden + self.out(self.attend(query, key, value, *others[2:]))
         return (hidden + self.mlp(self.mlp_norm(hidden)),)
 
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, *others: Tensor) -> Tensor:
+        return ops.attention(query, key, value, self.shape.heads)
 
-def encoder_steps(shape: EncoderShape, names: Names, layers: str) -> list[Step]:
-    layer = EncoderLayer(shape)
-    return [Step(f"layers.{n}", layer, names, f"{layers}.{n}.") for n in range(shape.layers)]
+
+def encoder_steps(layer: EncoderLayer, names: Names, root: str) -> list[Step]:
+    return [Step(f"layers.{n}", layer, names, f"{root}.{n}.") for n in range(layer.shape.layers)]

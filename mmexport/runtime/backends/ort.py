@@ -18,6 +18,11 @@ from mmexport.runtime.manifest import Component, Port, Stage
 _ELEMENT_TYPES = {"float32": 1, "int32": 6, "bool": 9, "float16": 10, "bfloat16": 16}
 
 
+def attach(bind: Any, device: str, name: str, tensor: Tensor) -> None:
+    """`bind` is an IO binding's `bind_input` or `bind_output`."""
+    bind(name, device, 0, _ELEMENT_TYPES[tensor.dtype.name], tensor.shape, tensor.address)
+
+
 class OrtProgram(Program):
     def __init__(self, session: Any, memory: Memory, component: Component, stage: Stage) -> None:
         self._session = session
@@ -48,9 +53,7 @@ class OrtProgram(Program):
 
     def _attach(self, bind: Any, ports: Iterable[Port], tensors: Mapping[str, Tensor]) -> None:
         for port in ports:
-            tensor = tensors[port.name]
-            element_type = _ELEMENT_TYPES[tensor.dtype.name]
-            bind(port.name, self._device, 0, element_type, tensor.shape, tensor.address)
+            attach(bind, self._device, port.name, tensors[port.name])
 
 
 class OrtBackend(Backend):
@@ -71,20 +74,19 @@ class OrtBackend(Backend):
     def load(self, bundle: Bundle, component: Component, stage: Stage) -> Program:
         bundle.file(component.weights)
         graph = bundle.file(stage.targets[self.target].graph)
+        session = self.open_session(bundle, graph, str(graph))
+        return OrtProgram(session, self.memory, component, stage)
+
+    def open_session(self, bundle: Bundle, graph: Path, model: str | bytes) -> Any:
         options = self.session_options(bundle)
         try:
-            session = ort.InferenceSession(
-                self.model(bundle, graph), options, providers=self._providers
-            )
+            session = ort.InferenceSession(model, options, providers=self._providers)
         except Exception as error:
             raise MMExportError(f"ONNX Runtime cannot load {graph}: {error}") from error
         provider = self._providers[0][0]
         if session.get_providers()[0] != provider:
             raise MMExportError(f"ONNX Runtime could not start {provider}: its log above says why")
-        return OrtProgram(session, self.memory, component, stage)
-
-    def model(self, bundle: Bundle, graph: Path) -> str | bytes:
-        return str(graph)
+        return session
 
     def session_options(self, bundle: Bundle) -> Any:
         options = ort.SessionOptions()

@@ -1,21 +1,18 @@
-"""Cutting an image into patches at its own resolution."""
+"""Cutting an image, or one step of a video, into patches at its own resolution."""
 
 import math
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from PIL import Image
 
-from mmexport.runtime.backends.memory import Array
 from mmexport.runtime.errors import MMExportError
-from mmexport.runtime.manifest import Patches
-from mmexport.runtime.media.planned import PlannedImage, normalise
+from mmexport.runtime.media.planned import PlannedMedia, TowerInputs, normalise
+from mmexport.runtime.media.specs import Patches
+from mmexport.runtime.media.windows import window_inputs
 from mmexport.runtime.positions import RotaryAngles
 
 MAX_ASPECT_RATIO = 200
-
-
-def token_edge(spec: Patches) -> int:
-    return spec.patch_size * spec.merge_size
 
 
 def token_grid(spec: Patches, width: int, height: int) -> tuple[int, int]:
@@ -25,7 +22,7 @@ def token_grid(spec: Patches, width: int, height: int) -> tuple[int, int]:
             f"an image is {width} x {height}, and this model takes aspect ratios up to "
             f"{MAX_ASPECT_RATIO}: crop or pad it"
         )
-    edge = token_edge(spec)
+    edge = spec.token_edge
     rows, columns = round(height / edge), round(width / edge)
     if rows * columns * edge**2 > spec.max_pixels:
         shrink = math.sqrt(height * width / spec.max_pixels)
@@ -36,40 +33,58 @@ def token_grid(spec: Patches, width: int, height: int) -> tuple[int, int]:
     return rows, columns
 
 
+def limited_to(spec: Patches, tokens: int) -> Patches:
+    area = tokens * spec.token_edge**2
+    if area >= spec.max_pixels:
+        return spec
+    # A small image is rounded up from the minimum, which needs room below the maximum.
+    least = min(spec.min_pixels, area // 2)
+    return spec.model_copy(update={"max_pixels": area, "min_pixels": least})
+
+
 def max_tokens(spec: Patches) -> int:
     """An upper bound for `token_grid`, whose rounding lets a thin image pass `max_pixels`."""
-    fewest, most = (area / token_edge(spec) ** 2 for area in (spec.min_pixels, spec.max_pixels))
+    fewest, most = (area / spec.token_edge**2 for area in (spec.min_pixels, spec.max_pixels))
     one_row = math.sqrt(most * MAX_ASPECT_RATIO)
     grown = (math.sqrt(fewest * MAX_ASPECT_RATIO) + 1) * (math.sqrt(fewest / MAX_ASPECT_RATIO) + 1)
     return math.ceil(max(most, one_row, grown))
 
 
-class PatchedImage(PlannedImage):
+def max_windows(tokens: int, window: int) -> int:
+    """An upper bound. The thinnest grid has the most; rounding can double its aspect ratio."""
+    rows_and_columns = min(2 * math.sqrt(tokens * MAX_ASPECT_RATIO), tokens) + 1
+    padding = window - 1
+    return math.ceil((tokens + padding * rows_and_columns + padding**2) / window**2)
+
+
+def patch_inputs(spec: Patches, frames: Sequence[Image.Image]) -> TowerInputs:
+    """One item from resized frames. The last fills any that a patch still lacks."""
+    merge, patch = spec.merge_size, spec.patch_size
+    columns, rows = (side // spec.token_edge for side in frames[0].size)
+    # The patches of one token are consecutive.
+    patches = np.empty(
+        (rows, columns, merge, merge, 3, spec.frames_per_patch, patch, patch), np.float32
+    )
+    for index, frame in enumerate(frames):
+        cut = normalise(frame, spec.pixels).reshape(3, 1, rows, merge, patch, columns, merge, patch)
+        patches[..., index:, :, :] = cut.transpose(2, 5, 3, 6, 0, 1, 4, 7)
+    cells = np.indices((rows * merge, columns * merge)).reshape(2, rows, merge, columns, merge)
+    positions = cells.transpose(0, 1, 3, 2, 4).reshape(2, -1)
+    windows = window_inputs(rows, columns, spec.window, merge**2) if spec.window else {}
+    return {
+        "pixels": patches.reshape(1, positions.shape[1], -1),
+        "angles": RotaryAngles(spec.rotary)(positions)[None],
+        **windows,
+    }
+
+
+class PatchedImage(PlannedMedia):
     def __init__(self, spec: Patches, image: Image.Image) -> None:
-        self._spec = spec
-        self.original = image
+        self._spec, self._image = spec, image
         rows, columns = token_grid(spec, *image.size)
         self.grid = (1, rows, columns)
-        self.resized_size = (columns * token_edge(spec), rows * token_edge(spec))
+        self.resized_size = (columns * spec.token_edge, rows * spec.token_edge)
 
-    def prompt_text(self, token: str) -> str:
-        return token * self.tokens
-
-    def tower_inputs(self) -> dict[str, Array]:
+    def tower_batches(self, most: int) -> Iterator[TowerInputs]:
         spec = self._spec
-        _, rows, columns = self.grid
-        merge, patch = spec.merge_size, spec.patch_size
-        resized = self.original.resize(self.resized_size, spec.pixels.resample)
-        planes = normalise(resized, spec.pixels)
-        # The patches of one token are consecutive, and a still image fills every frame.
-        cut = planes.reshape(3, 1, rows, merge, patch, columns, merge, patch)
-        patches = np.empty(
-            (rows, columns, merge, merge, 3, spec.frames_per_patch, patch, patch), np.float32
-        )
-        patches[...] = cut.transpose(2, 5, 3, 6, 0, 1, 4, 7)
-        cells = np.indices((rows * merge, columns * merge)).reshape(2, rows, merge, columns, merge)
-        positions = cells.transpose(0, 1, 3, 2, 4).reshape(2, -1)
-        return {
-            "pixels": patches.reshape(1, positions.shape[1], -1),
-            "angles": RotaryAngles(spec.rotary)(positions)[None],
-        }
+        yield patch_inputs(spec, [self._image.resize(self.resized_size, spec.pixels.resample)])

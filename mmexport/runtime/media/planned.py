@@ -1,34 +1,40 @@
-"""What every way of preparing an image has in common."""
+"""What every way of preparing media has in common."""
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 
 import numpy as np
 from PIL import Image
 
 from mmexport.runtime.backends.memory import Array
-from mmexport.runtime.manifest import Pixels
+from mmexport.runtime.media.specs import Kind, Pixels
 from mmexport.runtime.positions import Grid
 
+TowerInputs = dict[str, Array]  # by port name
 
-class PlannedImage(ABC):
-    """An image whose sizes are known, so that limits are checked before any resizing."""
 
-    original: Image.Image
-    resized_size: tuple[int, int]  # width, height
-    grid: Grid  # tower items, then each item's tokens along height and width
+class PlannedMedia(ABC):
+    """An item whose sizes are known, so that limits are checked before any resizing."""
+
+    kind: Kind = "image"
+    grid: Grid  # of its tokens
+    resized_size: tuple[int, int] = (0, 0)  # width, height
+    tile_grid: tuple[int, int] = (0, 0)  # rows and columns, apart from the overview
+    seconds_per_step: float = 0  # along a video's first axis
 
     @property
     def tokens(self) -> int:
         return math.prod(self.grid)
 
-    @abstractmethod
-    def prompt_text(self, token: str) -> str:
-        """What stands for the image in a prompt, with `token` once for each of its rows."""
+    @property
+    def item_tokens(self) -> int:
+        """The rows that the tower gives for each item of a batch. Any past `tokens` are padding."""
+        return math.prod(self.grid[1:])
 
     @abstractmethod
-    def tower_inputs(self) -> dict[str, Array]:
-        """Arrays by port name, with the items along their first axis."""
+    def tower_batches(self, most: int) -> Iterator[TowerInputs]:
+        """Each has up to `most` items, and is made only when it is asked for."""
 
 
 def normalise(image: Image.Image, pixels: Pixels) -> Array:

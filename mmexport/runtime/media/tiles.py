@@ -1,13 +1,13 @@
 """Cutting an image into a tower's fixed-size tiles."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 from PIL import Image
 
-from mmexport.runtime.backends.memory import Array
-from mmexport.runtime.manifest import Tiles
-from mmexport.runtime.media.planned import PlannedImage, normalise
+from mmexport.runtime.media.planned import PlannedMedia, TowerInputs, normalise
+from mmexport.runtime.media.specs import Tiles
 
 Size = tuple[int, int]  # width, height
 
@@ -38,38 +38,38 @@ def _in_whole_tiles(size: Size, tile: int) -> Size:
     return _oriented_like(size, long_edge, short_edge)
 
 
-class TiledImage(PlannedImage):
+def tiles_text(spec: Tiles, tile_grid: tuple[int, int], placeholder: str) -> str:
+    layout, (rows, columns) = spec.layout, tile_grid
+    pieces = []
+    for row in range(1, rows + 1):
+        tile = layout.tile.replace("{row}", str(row))
+        pieces += [tile.replace("{column}", str(n + 1)) for n in range(columns)]
+        pieces.append(layout.row_end)
+    if pieces:
+        pieces.append(layout.grid_end)
+    text = "".join(pieces) + layout.overview
+    return text.replace("{rows}", placeholder * spec.tokens_per_tile)
+
+
+class TiledImage(PlannedMedia):
     def __init__(self, spec: Tiles, image: Image.Image) -> None:
         tile = spec.tile_size
-        self._spec = spec
-        self.original = image
+        self._spec, self._image = spec, image
         self._scaled_size = _scaled(image.size, spec.longest_edge)
         self.resized_size = _in_whole_tiles(self._scaled_size, tile) if spec.split else (tile, tile)
         columns, rows = (edge // tile for edge in self.resized_size)
-        self._rows, self._columns = (rows, columns) if rows * columns > 1 else (0, 0)
-        self.grid = (self._rows * self._columns + 1, 1, spec.tokens_per_tile)
+        self.tile_grid = (rows, columns) if rows * columns > 1 else (0, 0)
+        self.grid = (math.prod(self.tile_grid) + 1, 1, spec.tokens_per_tile)
 
-    def prompt_text(self, token: str) -> str:
-        layout = self._spec.layout
-        pieces = []
-        for row in range(1, self._rows + 1):
-            tile = layout.tile.replace("{row}", str(row))
-            pieces += [tile.replace("{column}", str(n + 1)) for n in range(self._columns)]
-            pieces.append(layout.row_end)
-        if pieces:
-            pieces.append(layout.grid_end)
-        text = "".join(pieces) + layout.overview
-        return text.replace("{rows}", token * self._spec.tokens_per_tile)
-
-    def tower_inputs(self) -> dict[str, Array]:
+    def tower_batches(self, most: int) -> Iterator[TowerInputs]:
         tile, pixels = self._spec.tile_size, self._spec.pixels
         # Resizing twice is slower than once, but it is what the models were trained on.
-        whole = self.original.resize(self._scaled_size, pixels.resample)
+        whole = self._image.resize(self._scaled_size, pixels.resample)
         whole = whole.resize(self.resized_size, pixels.resample)
         tiles = [
             whole.crop((column * tile, row * tile, (column + 1) * tile, (row + 1) * tile))
-            for row in range(self._rows)
-            for column in range(self._columns)
+            for row, column in np.ndindex(self.tile_grid)
         ]
         tiles.append(whole.resize((tile, tile), pixels.resample))
-        return {"pixels": np.stack([normalise(piece, pixels) for piece in tiles])}
+        for first in range(0, len(tiles), most):
+            yield {"pixels": np.stack([normalise(each, pixels) for each in tiles[first:][:most]])}

@@ -1,16 +1,12 @@
 """Decoding an image, in any form that a message may hold it, to upright RGB."""
 
-import base64
 import io
-import os
-from pathlib import Path
-from urllib.parse import urlsplit
-from urllib.request import url2pathname
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from mmexport.runtime.errors import MMExportError
+from mmexport.runtime.media.sources import label_of, locate, unreadable
 
 _FROM_ORIENTATION = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -23,10 +19,8 @@ _FROM_ORIENTATION = {
 }
 
 
-def load_image(source: object, label: str) -> Image.Image:
-    """`label` names the image in an error when it has no path."""
-    if isinstance(source, os.PathLike) or (isinstance(source, str) and source[:5] != "data:"):
-        label = f"image {os.fspath(source):.300}"
+def load_image(source: object, where: str) -> Image.Image:
+    label = label_of(source, "image", where)
     try:
         image = _open(source)
         image.load()
@@ -36,8 +30,7 @@ def load_image(source: object, label: str) -> Image.Image:
     except UnidentifiedImageError as error:
         raise MMExportError(f"cannot read {label}: it is not in a known image format") from error
     except Exception as error:  # Pillow's decoders raise many types for a damaged file
-        reason = getattr(error, "strerror", None) or str(error) or "it is closed or damaged"
-        raise MMExportError(f"cannot read {label}: {reason}") from error
+        raise unreadable(label, error) from error
 
 
 def _open(source: object) -> Image.Image:
@@ -49,22 +42,8 @@ def _open(source: object) -> Image.Image:
                 f"the array is {source.dtype} {source.shape}, not uint8 (height, width, 3)"
             )
         return Image.fromarray(source)
-    return Image.open(io.BytesIO(_encoded_bytes(source)))
-
-
-def _encoded_bytes(source: object) -> bytes:
-    if isinstance(source, bytes | bytearray | memoryview):
-        return bytes(source)
-    if isinstance(source, str):
-        if source.startswith("data:"):
-            return base64.b64decode(source.partition(",")[2])
-        if source.startswith(("http://", "https://")):
-            raise ValueError("mmexport fetches no URLs; download it and pass its path or bytes")
-        if source.startswith("file:/"):
-            source = url2pathname(urlsplit(source).path)
-    if isinstance(source, str | os.PathLike):
-        return Path(source).read_bytes()
-    raise ValueError(f"got {type(source).__name__}, not a path, bytes, PIL image or array")
+    encoded = locate(source, "PIL image or array")
+    return Image.open(io.BytesIO(encoded if isinstance(encoded, bytes) else encoded.read_bytes()))
 
 
 def _upright(image: Image.Image, orientation: object) -> Image.Image:

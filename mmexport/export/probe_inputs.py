@@ -1,0 +1,85 @@
+"""Makes up the inputs of each component's probe."""
+
+import numpy as np
+
+from mmexport.export.sample import sample_audio, sample_image
+from mmexport.runtime.backends.memory import Array
+from mmexport.runtime.decoder import DECODE
+from mmexport.runtime.manifest import Component, Manifest
+from mmexport.runtime.media.audio import WindowedAudio
+from mmexport.runtime.media.audio_reading import Recording
+from mmexport.runtime.media.planned import PlannedMedia
+from mmexport.runtime.media.planning import plan_image
+from mmexport.runtime.media.specs import MediaSpecs, Patches, Square, Tiles
+from mmexport.runtime.positions import RotaryAngles
+from mmexport.runtime.prefill import PREFILL
+from mmexport.runtime.probes import MARGIN, Call
+from mmexport.runtime.prompt import FIRST_QUERY_ROW, TEXT_ROW
+from mmexport.runtime.tower import PROFILE
+
+# (past, rows). A first chunk, a later one and a single row each take their own path in a kernel.
+_CHUNKS = ((0, 7), (7, 4), (11, 1))
+# Two sequences, since a near tie in an early row disturbs all of its own.
+_ROUTED_CHUNKS = ((0, 5), (5, 4), (0, 8))
+_MEDIA_ROWS = 3
+
+
+def tower_calls(manifest: Manifest) -> list[Call]:
+    """One item, as small as the tower takes."""
+    item = _small_item(manifest.media)
+    inputs, tokens = next(item.tower_batches(1)), item.item_tokens
+    if isinstance(image := manifest.media.image, Square):
+        inputs, tokens = {"pixels": inputs["pixels"][:, :, :1]}, image.tokens_of(1)
+    # The output's shape is what tells `play` the number of tokens.
+    rows = manifest.tower.ports["media_rows"].shape_at({"items": 1, "tokens": tokens})
+    return [Call(PROFILE, inputs | {"media_rows": np.zeros(rows)})]
+
+
+def _small_item(media: MediaSpecs) -> PlannedMedia:
+    spec, size = media.image, (512, 512)
+    if spec is None:
+        assert media.audio is not None
+        recording = Recording(sample_audio(media.audio.sampling_rate), "the probe")
+        return WindowedAudio(media.audio, recording, max_context=1000)
+    if isinstance(spec, Tiles):
+        spec, size = spec.model_copy(update={"split": False}), (spec.tile_size, spec.tile_size)
+    if isinstance(spec, Patches):
+        # Where there are windows, a second one. It must fit the tower's smallest profile.
+        columns, rows = (spec.window + 1, 2) if spec.window and spec.window < 6 else (4, 3)
+        size = (columns * spec.token_edge, rows * spec.token_edge)
+        spec = spec.model_copy(update={"min_pixels": 1, "max_pixels": size[0] * size[1]})
+    return plan_image(spec, sample_image(size))
+
+
+def decoder_calls(manifest: Manifest, component: Component, tower_rows: Array) -> list[Call]:
+    """Real tower rows have the scale that the decoder expects."""
+    random = np.random.default_rng(0)
+    angles, ports = RotaryAngles(manifest.positions.rotary), component.ports
+    vocabulary = int(ports["logits"].shape[1]) if "logits" in ports else 256
+    calls = []
+    for past, rows in _ROUTED_CHUNKS if MARGIN in ports else _CHUNKS:
+        profile = DECODE if rows == 1 and DECODE in component.profiles else PREFILL
+        media = tower_rows[: _MEDIA_ROWS if past == 0 else 1]
+        merge_index = np.full((1, rows), TEXT_ROW, np.int32)
+        if "token_ids" not in ports:
+            media = np.roll(tower_rows, -past, axis=0)[:rows]
+            merge_index[0] = np.arange(rows) % len(media)
+        elif past == 0:
+            merge_index[0, 2 : 2 + len(media)] = np.arange(len(media))
+        elif manifest.queries:
+            merge_index[0, 1:3] = (
+                FIRST_QUERY_ROW,
+                FIRST_QUERY_ROW + 1 - sum(manifest.queries.counts),
+            )
+        # The axes differ, so that mixing them up changes the result.
+        positions = past + np.arange(rows) + np.arange(angles.axis_count)[:, None]
+        inputs = {
+            "token_ids": random.integers(0, vocabulary, (1, rows), np.int32),
+            "media_rows": media,
+            "merge_index": merge_index,
+            "angles": angles(positions)[None],
+            "past_lengths": np.array([past], np.int32),
+            "penalties": random.choice(np.array([1, 1.5], np.float32), (1, vocabulary)),
+        }
+        calls.append(Call(profile, {name: inputs[name] for name in inputs if name in ports}))
+    return calls

@@ -1,0 +1,97 @@
+"""CogVLM2: Llama with a second set of weights for image rows, behind EVA2-CLIP.
+
+The two sets become two plain decoders over one cache, so each row is computed by one of them.
+"""
+
+from dataclasses import replace
+from typing import Literal
+
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from mmexport.graphs.blocks import Names
+from mmexport.graphs.decoder import decoder_steps, media_decoder_steps
+from mmexport.graphs.families import llama
+from mmexport.graphs.families.definition import (
+    CheckpointView,
+    Json,
+    ModelDefinition,
+    TextDefinition,
+    parse,
+)
+from mmexport.graphs.families.eva_tower import VisionConfig
+from mmexport.runtime.positions import Positions, Rotary
+
+NAME = "CogVLM2"
+
+# The image comes first, whichever turn holds it.
+_START = (
+    "{% macro text(turn) %}{{ turn.content | selectattr('text') | join(attribute='text') }}"
+    "{% endmacro %}"
+    "{% for turn in messages %}"
+    "{% if turn.role != loop.cycle('user', 'assistant') or messages | length is even %}"
+    "{{ raise_exception('this model takes no system message, and user and assistant messages "
+    "in turn, from and to a user message') }}{% endif %}{% endfor %}"
+    "{{ bos_token }}{% for turn in messages %}"
+    "{% for part in turn.content if part.type == 'image' %}{{ image_token }}{% endfor %}"
+    "{% endfor %}"
+)
+_DIALOGUE = (
+    "{% for turn in messages %}{% if turn.role == 'user' %}Question: {{ text(turn) }} CUE"
+    "{% else %}{{ ' ' + text(turn) + '\n' }}{% endif %}{% endfor %}"
+)
+TEMPLATES = {
+    "chat": _START + _DIALOGUE.replace("CUE", "Answer:"),
+    "vqa": _START + _DIALOGUE.replace("CUE", "Short answer:"),
+    "base": _START + "{{ text(messages[-1]) }}",
+}
+
+
+class Config(llama.LlamaConfig):
+    vision_config: VisionConfig
+    intermediate_size: PositiveInt = 14336
+    num_key_value_heads: PositiveInt = Field(8, validation_alias="num_multi_query_heads")
+    vocab_size: PositiveInt = 128256
+    max_position_embeddings: PositiveInt = 8192
+    rms_norm_eps: PositiveFloat = 1e-5
+    rope_theta: PositiveFloat = 500000
+    template_version: Literal["chat", "vqa", "base"] = "chat"
+    pad_token_id: int = 128002
+
+
+def recognises(config: Json) -> bool:
+    return config.get("architectures") == ["CogVLMForCausalLM"]
+
+
+def _layer(expert: str) -> Names:
+    mlp = f"mlp.{expert}_mlp"
+    return {
+        **llama.LAYER,
+        "qkv": f"self_attn.{expert}_expert_query_key_value",
+        "out": f"self_attn.{expert}_expert_dense",
+        "mlp.gate_up": (f"{mlp}.gate_proj", f"{mlp}.up_proj"),
+        "mlp.down": f"{mlp}.down_proj",
+    }
+
+
+def define(checkpoint: CheckpointView) -> ModelDefinition:
+    config = parse(Config, checkpoint.config, "config.json")
+    vision, shape = config.vision_config, config.shape
+    names = replace(llama.decoder_names(checkpoint, config, ("model",)), layer=_layer("language"))
+    default = config.template_version
+    return ModelDefinition(
+        family="cogvlm2",
+        tower=vision.steps("model.vision", vision.hidden_size, shape.inner, shape.width, divisor=1),
+        decoder=decoder_steps(shape, names),
+        media_decoder=media_decoder_steps(
+            replace(shape, qkv_bias=True), _layer("vision"), names.layers
+        ),
+        media=vision.media(),
+        text=TextDefinition(
+            placeholders={"image": config.pad_token_id},
+            templates={default: TEMPLATES[default], **TEMPLATES},
+            tokenizer="plain",
+        ),
+        positions=Positions(rule="shared", rotary=Rotary.on_one_axis(config.frequencies)),
+        max_context=config.max_position_embeddings,
+        unused_tensors=llama.unused_tensors(checkpoint),
+    )

@@ -1,0 +1,206 @@
+"""GLM-ASR: a plain Llama decoder behind a Whisper encoder that has rotary positions.
+
+It was published in two formats. The original differs in its config, its names, and in pairing
+neighbours for the encoder's rotary, where the later one has its rows of Q and K reordered.
+"""
+
+from typing import Annotated, Literal
+
+from pydantic import AliasChoices, AliasPath, BaseModel, Field, PositiveFloat, PositiveInt
+
+from mmexport.graphs.blocks import Names, Step
+from mmexport.graphs.decoder import decoder_steps
+from mmexport.graphs.families import llama
+from mmexport.graphs.families.definition import (
+    CheckpointView,
+    Json,
+    ModelDefinition,
+    TextDefinition,
+    parse,
+    rotary_frequencies,
+)
+from mmexport.graphs.layers import Activation
+from mmexport.graphs.towers.encoder import EncoderLayer, EncoderShape, encoder_steps
+from mmexport.graphs.towers.whisper import STRIDE, FrameEmbed, RowJoiner
+from mmexport.runtime.errors import MMExportError
+from mmexport.runtime.media.audio import window_tokens
+from mmexport.runtime.media.specs import AudioSpec, MediaSpecs
+from mmexport.runtime.positions import Positions, Rotary
+
+NAME = "GLM-ASR"
+
+TOWER_ROOTS = ("audio_tower", "model.audio_tower")
+PROJECTOR_ROOTS = ("multi_modal_projector", "model.multi_modal_projector")
+DECODER_ROOTS = ("language_model.model", "model.language_model", "model")
+LAYER: Names = {
+    **llama.LAYER,
+    "qkv.bias": ("self_attn.q_proj.bias", None, "self_attn.v_proj.bias"),
+    "mlp.up": "mlp.fc1",
+    "mlp.down": "mlp.fc2",
+}
+
+ORIGINAL_TOWER = "audio_encoder.whisper"
+ORIGINAL_LAYER: Names = {
+    **LAYER,
+    "attention_norm": "self_attn_layer_norm",
+    "out": "self_attn.out_proj",
+    "mlp_norm": "final_layer_norm",
+    "mlp.up": "fc1",
+    "mlp.down": "fc2",
+}
+ORIGINAL_HEAD: Names = {
+    "norm": "audio_encoder.layer_norm",
+    "mlp.up": "audio_encoder.adapting.0",
+    "mlp.down": "audio_encoder.adapting.2",
+}
+# The converter to the later format drops these too.
+ORIGINAL_UNUSED = {
+    f"{ORIGINAL_TOWER}.embed_positions.weight",
+    "audio_encoder.proj.weight",
+    "audio_encoder.proj.bias",
+    "audio_encoder.audio_bos_eos_token.weight",
+}
+# The original builds its prompt in code.
+ORIGINAL_TEMPLATE = (
+    "{% for turn in messages %}<|{{ turn.role }}|>\n{% filter trim %}"
+    "{% for part in turn.content %}{% if part.type == 'audio' %}"
+    "<|begin_of_audio|>{{ audio_token }}<|end_of_audio|><|user|>\n"
+    "{% else %}{{ part.text }}{% endif %}{% endfor %}{% endfilter %}{% endfor %}"
+    "{{ '<|assistant|>\n' }}"
+)
+CONTROL_TOKENS = ("<|user|>", "<|assistant|>", "<|begin_of_audio|>", "<|end_of_audio|>")
+
+
+def _either(*names: str | AliasPath) -> object:
+    return Field(validation_alias=AliasChoices(*names))
+
+
+class TextConfig(llama.LlamaConfig):
+    num_hidden_layers: PositiveInt = 28
+    hidden_size: PositiveInt = 2048
+    intermediate_size: PositiveInt = 6144
+    num_attention_heads: PositiveInt = 16
+    num_key_value_heads: PositiveInt = 4
+    vocab_size: PositiveInt = 59264
+    max_position_embeddings: PositiveInt = 8192
+    rms_norm_eps: PositiveFloat = 1e-5
+
+
+class EncoderRope(llama.Rope):
+    rope_theta: PositiveFloat = 10000
+    partial_rotary_factor: float = Field(0.5, gt=0, le=1)
+
+
+class AudioConfig(BaseModel):
+    layers: Annotated[PositiveInt, _either("encoder_layers", "num_hidden_layers")] = 32
+    width: Annotated[PositiveInt, _either("d_model", "hidden_size")] = 1280
+    inner: Annotated[PositiveInt, _either("encoder_ffn_dim", "intermediate_size")] = 5120
+    heads: Annotated[PositiveInt, _either("encoder_attention_heads", "num_attention_heads")] = 20
+    activation: Annotated[Activation, _either("activation_function", "hidden_act")] = "gelu"
+    num_mel_bins: PositiveInt = 128
+    rope_parameters: EncoderRope = EncoderRope()
+
+
+class Config(BaseModel):
+    text: Annotated[dict[str, object], _either("text_config", "lm_config")] = {}
+    audio: Annotated[dict[str, object], _either("audio_config", "whisper_config")] = {}
+    activation: Annotated[Activation, _either("projector_hidden_act", "mlp_adapter_act")] = "gelu"
+    audio_token_id: int | None = None
+    merge_factor: PositiveInt = 4
+    use_rope: Literal[True] = True
+
+
+class Features(BaseModel):
+    sampling_rate: PositiveInt = 16000
+    chunk_length: PositiveInt = 30
+    hop_length: PositiveInt = 160
+    n_fft: PositiveInt = 400
+    dither: float = Field(0, ge=0, le=0)
+    padding_value: float = Field(0, ge=0, le=0)
+
+
+class ProcessorConfig(BaseModel):
+    feature_extractor: Features = Features()
+    default_transcription_prompt: str = "Please transcribe this audio into text"
+
+
+def recognises(config: Json) -> bool:
+    return str(config.get("model_type")).lower() == "glmasr"
+
+
+def define(checkpoint: CheckpointView) -> ModelDefinition:
+    config = parse(Config, checkpoint.config, "config.json")
+    text = parse(TextConfig, config.text, "the decoder's part of config.json")
+    audio = parse(AudioConfig, config.audio, "the encoder's part of config.json")
+    is_original = f"{ORIGINAL_TOWER}.conv1.weight" in checkpoint.tensor_names
+    spec = _audio_spec(checkpoint, audio, config.merge_factor)
+    return ModelDefinition(
+        family="glm_asr",
+        tower=_tower_steps(checkpoint, config, audio, spec, text.hidden_size, is_original),
+        decoder=decoder_steps(text.shape, llama.decoder_names(checkpoint, text, DECODER_ROOTS)),
+        media=MediaSpecs(audio=spec),
+        text=TextDefinition(
+            placeholders={"audio": config.audio_token_id or "<|pad|>"},
+            templates={"chat": ORIGINAL_TEMPLATE} if is_original else {},
+            control_tokens=CONTROL_TOKENS,
+            tokenizer="plain",
+            generation_defaults=config.text,
+        ),
+        positions=Positions(rule="sequential", rotary=Rotary.on_one_axis(text.frequencies)),
+        max_context=text.max_position_embeddings,
+        unused_tensors=llama.unused_tensors(checkpoint) | ORIGINAL_UNUSED,
+        same_modules=(TOWER_ROOTS, PROJECTOR_ROOTS, DECODER_ROOTS, llama.HEADS),
+    )
+
+
+def _audio_spec(checkpoint: CheckpointView, audio: AudioConfig, joined: int) -> AudioSpec:
+    beside = {"feature_extractor": checkpoint.json("preprocessor_config.json")}
+    fields = beside | checkpoint.json("processor_config.json")
+    processor = parse(ProcessorConfig, fields, "the processor's config")
+    features, rope = processor.feature_extractor, audio.rope_parameters
+    samples = features.chunk_length * features.sampling_rate
+    if samples % (features.hop_length * STRIDE * joined):
+        raise MMExportError("the processor's chunk_length is not a whole number of tokens")
+    dims = int(audio.width // audio.heads * rope.partial_rotary_factor)
+    return AudioSpec(
+        sampling_rate=features.sampling_rate,
+        window_samples=samples,
+        fft_size=features.n_fft,
+        hop=features.hop_length,
+        mel_bins=audio.num_mel_bins,
+        frames_per_row=STRIDE,
+        rows_per_token=joined,
+        rotary=Rotary.on_one_axis(rotary_frequencies(rope.rope_theta, dims)),
+        transcribe=processor.default_transcription_prompt,
+        translate="translate the speech to {language}",
+    )
+
+
+def _tower_steps(
+    checkpoint: CheckpointView,
+    config: Config,
+    audio: AudioConfig,
+    spec: AudioSpec,
+    outputs: int,
+    is_original: bool,
+) -> list[Step]:
+    root, layer_names, head_names = ORIGINAL_TOWER, ORIGINAL_LAYER, ORIGINAL_HEAD
+    if not is_original:
+        root, layer_names = llama.stored_root(checkpoint, TOWER_ROOTS, "conv1"), LAYER
+        projector = llama.stored_root(checkpoint, PROJECTOR_ROOTS, "linear_1")
+        mlp = {"mlp.up": f"{projector}.linear_1", "mlp.down": f"{projector}.linear_2"}
+        head_names = {"norm": f"{root}.norm", **mlp}
+    tokens, joined = window_tokens(spec), spec.rows_per_token
+    shape = EncoderShape(
+        **audio.model_dump(include={"layers", "width", "inner", "heads", "activation"}),
+        epsilon=1e-5,
+        patches=tokens * joined,
+        rotary_pairs=len(spec.rotary.frequencies),
+        interleaved=is_original,
+    )
+    embed = FrameEmbed(shape, spec.mel_bins, spec.window_samples // spec.hop)
+    return [
+        Step("embed", embed, {"first": "conv1", "second": "conv2"}, f"{root}."),
+        *encoder_steps(EncoderLayer(shape), layer_names, f"{root}.layers"),
+        Step("head", RowJoiner(shape, tokens, joined, outputs, config.activation), head_names),
+    ]

@@ -1,0 +1,37 @@
+"""Tarsier2: Qwen2-VL inside a LLaVA config. Each sampled frame fills a whole step of a video."""
+
+from collections.abc import Mapping
+
+from mmexport.graphs.families import qwen2_vl
+from mmexport.graphs.families.definition import CheckpointView, Json, ModelDefinition, parse
+from mmexport.graphs.families.qwen_tower import VisionConfig
+from mmexport.runtime.media.specs import FirstShrink, VideoSpec
+
+NAME = "Tarsier2"
+
+
+def recognises(config: Json) -> bool:
+    """The first Tarsier says `llava` too, but has another decoder."""
+    text = config.get("text_config")
+    inner = text.get("model_type") if isinstance(text, Mapping) else None
+    return config.get("model_type") == "llava" and inner in ("qwen2_vl", "qwen2_vl_text")
+
+
+def define(checkpoint: CheckpointView) -> ModelDefinition:
+    outer = checkpoint.config["text_config"]
+    text = outer.get("text_config") or outer  # saving again nests it twice
+    fields = {**text, **outer, **checkpoint.config, "text_config": text}
+    config = parse(qwen2_vl.Config, fields, "config.json")
+    vision = parse(VisionConfig, config.vision_config, "vision_config in config.json")
+    # These are the defaults of the authors' inference code; no checkpoint file holds them.
+    video = VideoSpec(
+        frames=vision.patches(checkpoint.image_processor),
+        spacing="ends",
+        fps=None,
+        usual_frames=16,
+        min_frames=1,
+        max_frames=256,
+        repeats=2,
+        first_shrink=FirstShrink(frame_pixels=1280 * 720 // 2, video_pixels=128 * 384 * 384),
+    )
+    return qwen2_vl.assemble("tarsier2", checkpoint, config, vision, video)

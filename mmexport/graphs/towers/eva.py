@@ -1,0 +1,70 @@
+"""The EVA2-CLIP tower: one square image in; its rows out, between two learned ones.
+
+The image comes as bands, each one token high. It always has all of them, but a probe can use
+only the first: a whole image takes over 100 TFLOP.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from mmexport.graphs.blocks import Block, Signal
+from mmexport.graphs.layers import GatedMLP, LayerNorm, Linear, Table, is_finite
+from mmexport.graphs.towers.encoder import EncoderLayer, EncoderShape, tower_outputs
+
+MERGE = 2  # patches along the side of a token
+
+
+class BandEmbed(Block):
+    def __init__(self, shape: EncoderShape, side: int, patch_size: int) -> None:
+        """`side` is in patches."""
+        super().__init__()
+        self.side, self.patch_size = side, patch_size
+        self.patch = Linear(3 * patch_size**2, shape.width, bias=True)
+        self.first = Table(1, shape.width)
+        self.positions = Table(side**2 + 1, shape.width)
+        band = (MERGE * patch_size, side * patch_size)
+        self.inputs = {"pixels": Signal(("items", 3, "bands", *band), "float32")}
+        self.outputs = shape.layer_inputs
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
+        items, patch = pixels.shape[0], self.patch_size
+        cut = pixels.to(self.patch.weight.dtype).reshape(items, 3, -1, patch, self.side, patch)
+        patches = self.patch(cut.permute(0, 2, 4, 1, 3, 5).reshape(items, -1, 3 * patch**2))
+        hidden = torch.cat([self.first.weight.expand(items, 1, -1), patches], dim=1)
+        rows = torch.arange(hidden.shape[1], device=hidden.device)
+        return (hidden + functional.embedding(rows, self.positions.weight),)
+
+
+class PostNormLayer(EncoderLayer):
+    """The norms act on what each branch gives, not on what it takes."""
+
+    def forward(self, hidden: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
+        hidden = hidden + self.attention_norm(self.out(self.attend(*self.qkv.parts(hidden))))
+        return (hidden + self.mlp_norm(self.mlp(hidden)),)
+
+
+class GatedProjector(Block):
+    def __init__(
+        self, shape: EncoderShape, side: int, merged: int, inner: int, outputs: int, divisor: float
+    ) -> None:
+        super().__init__()
+        self.side, self.divisor = side, divisor
+        self.merge = Linear(shape.width * MERGE**2, merged, bias=True)
+        self.projection = Linear(merged, outputs, bias=False)
+        self.norm = LayerNorm(outputs, 1e-5)
+        self.mlp = GatedMLP(outputs, inner, "silu", bias=False)
+        self.opener, self.closer = Table(1, outputs), Table(1, outputs)
+        self.inputs = {"hidden": shape.hidden}
+        self.outputs = tower_outputs("tokens", outputs)
+        self.example_sizes = {"patches": 3 * MERGE * side + 1}
+
+    def forward(self, hidden: Tensor) -> tuple[Tensor, ...]:
+        items, _, width = hidden.shape
+        # The source's strided convolution, as a matmul.
+        grid = hidden[:, 1:].reshape(items, -1, MERGE, self.side // MERGE, MERGE, width)
+        merged = self.merge(grid.permute(0, 1, 3, 5, 2, 4).reshape(items, -1, width * MERGE**2))
+        tokens = self.mlp(functional.gelu(self.norm(self.projection(merged))))
+        opener, closer = (end.weight.expand(items, 1, -1) for end in (self.opener, self.closer))
+        rows = (torch.cat([opener, tokens, closer], dim=1).float() / self.divisor).to(hidden.dtype)
+        return rows, is_finite(rows)

@@ -1,0 +1,34 @@
+"""What an audio model is asked when the user gives no prompt."""
+
+from mmexport.runtime.errors import MMExportError
+from mmexport.runtime.media.specs import AudioSpec
+from mmexport.runtime.messages import Turn
+
+_LONGEST_CODE = 3
+
+
+def lacks_instruction(turn: Turn) -> bool:
+    has_text = any(isinstance(part, str) and part.strip() for part in turn.parts)
+    return turn.role == "user" and bool(turn.media) and not has_text
+
+
+def instruction_for(spec: AudioSpec, translate_to: str | None) -> str:
+    if translate_to is None:
+        return spec.transcribe
+    return spec.translate.replace("{language}", language_name(translate_to))
+
+
+def language_name(name_or_code: str) -> str:
+    from babel import Locale  # slow to import, and seldom needed
+
+    typed, names = name_or_code.strip(), Locale("en").languages
+    for code, name in names.items():
+        if typed.replace("-", "_").casefold() in (code.casefold(), name.casefold()):
+            return str(name)
+    # A name that the table lacks, such as Mandarin, may still mean something to the model.
+    if len(typed) > _LONGEST_CODE and all(word.isalpha() for word in typed.split(" ")):
+        return typed
+    raise MMExportError(
+        f"{name_or_code!r} is not a language: give a name such as French, or an ISO 639-1 code "
+        "such as fr"
+    )

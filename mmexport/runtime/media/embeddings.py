@@ -1,0 +1,154 @@
+"""Tower rows as `encode` writes them, and read back in place of the media."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import load_file, save
+
+from mmexport.runtime.backends.memory import Array
+from mmexport.runtime.errors import MMExportError
+from mmexport.runtime.media.planned import PlannedMedia, TowerInputs
+from mmexport.runtime.media.sources import label_of, unreadable
+from mmexport.runtime.media.specs import KINDS, ImageSpec, Kind, MediaSpecs, Patches, Square, Tiles
+
+ROWS = "media_embeds"
+SUFFIX = ".safetensors"
+
+
+@dataclass(frozen=True, eq=False)
+class Embedded:
+    """One image, video or recording that has been through a tower."""
+
+    kind: Kind
+    label: str
+    rows: Array
+    grid_thw: tuple[int, ...] | None = None
+    tile_grid: tuple[int, ...] | None = None
+    seconds_per_step: float = 1
+
+
+def describe(specs: MediaSpecs, media: Sequence[PlannedMedia]) -> dict[str, Array]:
+    """All that a prompt needs to know of the media besides their rows."""
+    arrays: dict[str, Array] = {
+        "media_kinds": np.array([KINDS.index(item.kind) for item in media], np.int64),
+        "media_tokens": np.array([item.tokens for item in media], np.int64),
+    }
+    if isinstance(specs.image, Patches):  # in patches, as transformers and vLLM count
+        merge = specs.image.merge_size
+        arrays["grid_thw"] = np.array([item.grid for item in media], np.int64) * [1, merge, merge]
+    if isinstance(specs.image, Tiles):
+        arrays["tile_grid"] = np.array([item.tile_grid for item in media], np.int64)
+    if any(item.kind == "video" for item in media):
+        arrays["seconds_per_step"] = np.array([item.seconds_per_step for item in media], np.float32)
+    return arrays
+
+
+def check_destination(path: Path) -> None:
+    """The suffix is how the file is known again, and keeps a slip from overwriting an input."""
+    if not holds_embeddings(path) or not path.absolute().parent.is_dir():
+        raise MMExportError(f"cannot write {path}: give a {SUFFIX} file in a folder that exists")
+
+
+def save_arrays(arrays: Mapping[str, Array], path: Path) -> None:
+    """An earlier file stays whole until the new one is."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        partial.write_bytes(save({name: np.ascontiguousarray(a) for name, a in arrays.items()}))
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def holds_embeddings(source: object) -> bool:
+    if isinstance(source, str | os.PathLike):
+        return os.fspath(source).lower().endswith(SUFFIX)
+    return isinstance(source, Mapping) and ROWS in source
+
+
+def load_embeddings(source: object, kind: Kind, where: str) -> list[Embedded]:
+    """Every item in a file or a dict. `kind` is for those that do not state theirs."""
+    label = label_of(source, "embeddings", where)
+    try:
+        stored = source if isinstance(source, Mapping) else load_file(Path(str(source)))
+        return _split({name: np.asarray(value) for name, value in stored.items()}, kind, label)
+    except (SafetensorError, OSError, TypeError, ValueError) as error:
+        raise unreadable(label, error) from error
+
+
+def _split(arrays: Mapping[str, Array], kind: Kind, label: str) -> list[Embedded]:
+    if ROWS not in arrays or arrays[ROWS].ndim != 2:
+        raise ValueError(f"it has no {ROWS} of shape (rows, width)")
+    rows = arrays[ROWS].astype(np.float32)
+    if not np.isfinite(rows).all():
+        raise ValueError("it holds NaN or infinity")
+    counts = arrays.get("media_tokens", np.array([len(rows)])).astype(np.int64).reshape(-1)
+    if counts.sum() != len(rows) or counts.min() < 1:
+        raise ValueError(f"its {len(rows)} rows are not the {counts.tolist()} of media_tokens")
+
+    def column(name: str, width: int, dtype: type) -> list[tuple[int, ...] | None]:
+        if name not in arrays:
+            return [None] * len(counts)
+        if arrays[name].size != len(counts) * width:
+            raise ValueError(f"{name} does not describe the {len(counts)} items of media_tokens")
+        return list(map(tuple, arrays[name].astype(dtype).reshape(-1, width).tolist()))
+
+    items = []
+    for piece, code, grid, tiles, seconds in zip(
+        np.split(rows, np.cumsum(counts)[:-1]),
+        column("media_kinds", 1, int),
+        column("grid_thw", 3, int),
+        column("tile_grid", 2, int),
+        column("seconds_per_step", 1, float),
+        strict=True,
+    ):
+        if code and not 0 <= code[0] < len(KINDS):
+            raise ValueError(f"media_kinds holds {code[0]}, not 0, 1 or 2")
+        if seconds and not 0 <= seconds[0] < 1e6:
+            raise ValueError(f"seconds_per_step holds {seconds[0]}")
+        step = seconds[0] if seconds else 1
+        items.append(Embedded(KINDS[code[0]] if code else kind, label, piece, grid, tiles, step))
+    return items
+
+
+class Precomputed(PlannedMedia):
+    def __init__(self, specs: MediaSpecs, width: int, item: Embedded) -> None:
+        self.kind, self.rows, self.seconds_per_step = item.kind, item.rows, item.seconds_per_step
+        self.grid = (1, 1, len(item.rows))
+        if specs.image is not None:
+            self._lay_out(specs.image, item)
+        if item.rows.shape != (self.tokens, width):
+            raise MMExportError(
+                f"{item.label} has shape {item.rows.shape}, and this model expects "
+                f"{(self.tokens, width)} for that {item.kind}: encode it with this bundle"
+            )
+
+    def tower_batches(self, most: int) -> Iterator[TowerInputs]:
+        return iter(())
+
+    def _lay_out(self, spec: ImageSpec, item: Embedded) -> None:
+        if isinstance(spec, Square):
+            self.grid = (1, 1, spec.tokens_of(spec.side))
+            self.resized_size = (spec.side * spec.token_edge,) * 2
+        elif isinstance(spec, Tiles):
+            rows, columns = _required(item, "tile_grid", item.tile_grid, least=0)
+            self.tile_grid = (rows, columns) if rows * columns else (0, 0)
+            self.grid = (rows * columns + 1, 1, spec.tokens_per_tile)
+            self.resized_size = (max(columns, 1) * spec.tile_size, max(rows, 1) * spec.tile_size)
+        else:
+            steps, rows, columns = _required(item, "grid_thw", item.grid_thw, least=1)
+            self.grid = (steps, rows // spec.merge_size, columns // spec.merge_size)
+            self.resized_size = (columns * spec.patch_size, rows * spec.patch_size)
+
+
+def _required(
+    item: Embedded, name: str, grid: tuple[int, ...] | None, least: int
+) -> tuple[int, ...]:
+    if grid is None or min(grid) < least:
+        raise MMExportError(
+            f"{item.label} has no usable {name}, which this model needs: encode it with this bundle"
+        )
+    return grid

@@ -1,0 +1,39 @@
+"""Where a message says that an encoded file is."""
+
+import base64
+import os
+from pathlib import Path
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
+
+from mmexport.runtime.errors import MMExportError
+
+Encoded = Path | bytes
+
+
+def locate(source: object, other_forms: str) -> Encoded:
+    """Raises ValueError, for the caller to add what it was reading."""
+    if isinstance(source, bytes | bytearray | memoryview):
+        return bytes(source)
+    if isinstance(source, str):
+        if source.startswith("data:"):
+            return base64.b64decode(source.partition(",")[2])
+        if source.startswith(("http://", "https://")):
+            raise ValueError("mmexport fetches no URLs; download it and pass its path or bytes")
+        if source.startswith("file:/"):
+            source = url2pathname(urlsplit(source).path)
+    if isinstance(source, str | os.PathLike):
+        return Path(source)
+    raise ValueError(f"got {type(source).__name__}, not a path, bytes, {other_forms}")
+
+
+def label_of(source: object, kind: str, where: str) -> str:
+    """What an error calls it."""
+    if isinstance(source, os.PathLike) or (isinstance(source, str) and source[:5] != "data:"):
+        return f"{kind} {os.fspath(source):.300}"
+    return f"the {kind} in {where}"
+
+
+def unreadable(label: str, error: Exception) -> MMExportError:
+    reason = getattr(error, "strerror", None) or str(error) or "it is closed or damaged"
+    return MMExportError(f"cannot read {label}: {reason}")

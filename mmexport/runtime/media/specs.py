@@ -1,0 +1,120 @@
+"""How a model wants its media prepared: the `media` part of a manifest."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from mmexport.runtime.positions import Rotary
+from mmexport.runtime.record import Record
+
+Kind = Literal["image", "video", "audio"]
+KINDS: tuple[Kind, ...] = ("image", "video", "audio")
+
+
+class Pixels(Record):
+    resample: int = Field(ge=0, le=5)  # a Pillow filter
+    rescale: float
+    mean: tuple[float, float, float]
+    std: tuple[float, float, float]
+
+
+class TileLayout(Record):
+    """How tiles are written into the prompt. `{rows}`, `{row}` and `{column}` are filled in."""
+
+    tile: str
+    row_end: str
+    grid_end: str
+    overview: str
+
+
+class Tiles(Record):
+    """Fixed-size tiles, followed by the whole image shrunk to one more."""
+
+    kind: Literal["tiles"] = "tiles"
+    pixels: Pixels
+    longest_edge: PositiveInt
+    split: bool
+    tile_size: PositiveInt
+    tokens_per_tile: PositiveInt
+    layout: TileLayout
+
+
+class Patches(Record):
+    """Native resolution: as many patches as the image's area gives, within bounds."""
+
+    kind: Literal["patches"] = "patches"
+    pixels: Pixels
+    min_pixels: PositiveInt
+    max_pixels: PositiveInt
+    patch_size: PositiveInt
+    merge_size: PositiveInt
+    frames_per_patch: PositiveInt
+    rotary: Rotary
+    window: PositiveInt | None = None  # tokens along the side of an attention window
+
+    @property
+    def token_edge(self) -> int:
+        return self.patch_size * self.merge_size
+
+
+class Square(Record):
+    """The image stretched to one size. The tower adds a row before its tokens and one after."""
+
+    kind: Literal["square"] = "square"
+    pixels: Pixels
+    side: PositiveInt  # in tokens
+    token_edge: PositiveInt
+    markers: tuple[str, str] | None = None  # the added rows' tokens, if not the placeholder
+
+    def tokens_of(self, bands: int) -> int:
+        """A band is one row of tokens."""
+        return bands * self.side + 2
+
+
+ImageSpec = Tiles | Patches | Square
+
+
+class FirstShrink(Record):
+    """Areas that a video is brought down to before the usual resizing."""
+
+    frame_pixels: PositiveInt
+    video_pixels: PositiveInt
+
+
+class VideoSpec(Record):
+    frames: Patches
+    # `intervals` takes the first frame of equal intervals; `ends` spreads from first to last.
+    spacing: Literal["intervals", "ends"]
+    fps: PositiveFloat | None  # without a rate, `usual_frames` are taken
+    usual_frames: PositiveInt
+    min_frames: PositiveInt
+    max_frames: PositiveInt
+    repeats: PositiveInt = 1  # of each frame
+    first_shrink: FirstShrink | None = None
+    positions_per_second: PositiveFloat | None = None  # else time advances by one for each step
+
+
+class AudioSpec(Record):
+    """Log-mel windows of one length."""
+
+    sampling_rate: PositiveInt
+    window_samples: PositiveInt
+    fft_size: PositiveInt
+    hop: PositiveInt
+    mel_bins: PositiveInt
+    frames_per_row: PositiveInt  # of the tower
+    rows_per_token: PositiveInt
+    rotary: Rotary
+    transcribe: str  # instructions
+    translate: str  # with `{language}`
+
+
+class MediaSpecs(Record):
+    image: Annotated[ImageSpec, Field(discriminator="kind")] | None = None
+    video: VideoSpec | None = None
+    audio: AudioSpec | None = None
+    max_images: PositiveInt | None = None  # in one conversation
+
+    @property
+    def kinds(self) -> list[Kind]:
+        return [kind for kind in KINDS if getattr(self, kind) is not None]

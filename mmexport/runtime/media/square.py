@@ -1,0 +1,20 @@
+"""Stretching an image to a tower's one size."""
+
+from collections.abc import Iterator
+
+from PIL import Image
+
+from mmexport.runtime.media.planned import PlannedMedia, TowerInputs, normalise
+from mmexport.runtime.media.specs import Square
+
+
+class SquareImage(PlannedMedia):
+    def __init__(self, spec: Square, image: Image.Image) -> None:
+        self._spec, self._image = spec, image
+        self.grid = (1, 1, spec.tokens_of(spec.side))
+        self.resized_size = (spec.side * spec.token_edge,) * 2
+
+    def tower_batches(self, most: int) -> Iterator[TowerInputs]:
+        spec = self._spec
+        planes = normalise(self._image.resize(self.resized_size, spec.pixels.resample), spec.pixels)
+        yield {"pixels": planes.reshape(1, 3, spec.side, spec.token_edge, -1)}

@@ -1,0 +1,43 @@
+"""Feeding a prompt's rows to a decoder, a chunk at a time."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from mmexport.runtime.backends.memory import Array, Tensor
+from mmexport.runtime.positions import RotaryAngles
+from mmexport.runtime.prompt import Prompt
+from mmexport.runtime.runner import Runner
+
+PREFILL = "prefill"
+
+
+def run_chunks(
+    runner: Runner,
+    prompt: Prompt,
+    rows: range,
+    angles: RotaryAngles,
+    given: Mapping[str, Tensor],
+    constants: Mapping[str, Array],
+) -> Iterator[Mapping[str, Tensor]]:
+    """Yields each chunk's tensors. `given` are bound as they are, `constants` written."""
+    size = runner.component.profiles[PREFILL]["sequence"].max
+    for start in rows[::size]:
+        chunk = slice(start, min(start + size, rows.stop))
+        inputs = {
+            "token_ids": prompt.token_ids[None, chunk],
+            "merge_index": prompt.merge_index[None, chunk],
+            "angles": angles(prompt.positions[:, chunk])[None],
+            "past_lengths": np.array([start]),
+            **constants,
+        }
+        runner.bind(PREFILL, {"batch": 1, "sequence": chunk.stop - start, "media": 1}, given)
+        yield runner.run(PREFILL, {name: inputs[name] for name in inputs if name in runner.ports})
+
+
+def expert_runs(prompt: Prompt) -> list[tuple[bool, range]]:
+    """The prompt, cut where a media decoder starts or stops: it takes media rows but the last."""
+    is_media = prompt.merge_index >= 0
+    is_taken = is_media & np.append(is_media[1:], False)
+    bounds = [0, *(np.flatnonzero(np.diff(is_taken)) + 1), len(prompt)]
+    return [(bool(is_taken[run.start]), run) for run in map(range, bounds, bounds[1:])]

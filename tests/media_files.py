@@ -1,0 +1,34 @@
+"""Video and audio files, written with PyAV."""
+
+import av
+import numpy as np
+
+
+def write_video(path, frames, rate=10, codec="ffv1", pixel_format="bgr0", times=None):
+    """Lossless by default. `times` are in frames at `rate`."""
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream(codec, rate)
+        stream.height, stream.width = frames[0].shape[:2]
+        stream.pix_fmt = pixel_format
+        for index, pixels in enumerate(frames):
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24")
+            frame.pts = times[index] if times else index
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return path
+
+
+def numbered_frames(count, size=(56, 56)):
+    """Frame n has the grey level n."""
+    return [np.full((size[1], size[0], 3), level, np.uint8) for level in range(count)]
+
+
+def write_audio(path, samples, rate, codec, layout="mono"):
+    """`samples` is [samples] or [samples, channels]."""
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream(codec, rate, layout=layout)
+        frame = av.AudioFrame.from_ndarray(np.float32(samples).reshape(1, -1), "flt", layout)
+        frame.sample_rate, frame.pts = rate, 0
+        container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return path

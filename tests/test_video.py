@@ -1,0 +1,180 @@
+"""Which frames are taken from a video, at what size, and at which positions."""
+
+import struct
+
+import numpy as np
+import pytest
+
+from mmexport import MMExportError, Pipeline
+from mmexport.export.checkpoint import Checkpoint
+from mmexport.graphs.families import family_of
+from mmexport.runtime.media.planning import plan_media
+from mmexport.runtime.media.video_reading import VideoFile
+from mmexport.runtime.messages import read_messages
+from tests.media_files import numbered_frames, write_audio, write_video
+from tests.support import CAT, ask, copy_of, edit_json, pan, speech
+
+
+@pytest.fixture(scope="module")
+def specs(checkpoint, tmp_path_factory):
+    """With the published limit on pixels."""
+
+    def get(family):
+        folder = copy_of(checkpoint(family), tmp_path_factory.mktemp(family))
+        edit_json(
+            folder / "processor_config.json",
+            lambda fields: fields["image_processor"].update(max_pixels=12845056),
+        )
+        opened = Checkpoint(folder)
+        return family_of(opened.config)(opened).media
+
+    return get
+
+
+def read(source, **choice):
+    return read_messages(ask("", {"video": source, **choice}))[0].media[0]
+
+
+def plan(specs, source, context=32768, **choice):
+    return plan_media(specs, [read(source, **choice)], 96, context)[0]
+
+
+def levels_of(specs, planned):
+    """The grey level of each frame that reaches the tower."""
+    pixels = specs.image.pixels
+    patches = [batch["pixels"][0, 0].reshape(3, 2, -1) for batch in planned.tower_batches(1)]
+    red = np.concatenate([patch[0, :, 0] for patch in patches])
+    return np.round((red * pixels.std[0] + pixels.mean[0]) * 255).tolist()
+
+
+def doubled(levels):
+    return np.repeat(levels, 2).tolist()
+
+
+@pytest.mark.parametrize(
+    ("family", "frames", "choice", "levels"),
+    [
+        ("qwen2_vl", 45, {}, [0, 5, 11, 16, 22, 28, 33, 39]),  # 9 at 2 fps, made even
+        ("qwen2_vl", 45, {"fps": 1.5}, [0, 7, 15, 22, 30, 37]),
+        ("qwen2_vl", 45, {"max_frames": 3}, [0, 22]),
+        ("qwen2_vl", 45, {"max_frames": 1}, [0, 0]),
+        ("qwen2_vl", 10, {}, [0, 2, 5, 7]),  # never fewer than 4
+        ("qwen2_vl", 6, {"fps": 60}, [0, 1, 2, 3, 4, 5]),
+        ("qwen2_vl", 1, {}, [0, 0]),
+        ("tarsier2", 46, {}, doubled(range(0, 46, 3))),
+        ("tarsier2", 5, {}, doubled(range(5))),
+        ("tarsier2", 46, {"max_frames": 3}, doubled([0, 22, 45])),
+        ("tarsier2", 46, {"fps": 5}, doubled(range(0, 46, 2))),
+    ],
+)
+def test_frames_are_sampled_as_the_source_does(specs, tmp_path, family, frames, choice, levels):
+    video = write_video(tmp_path / "a: 100%d é.mkv", numbered_frames(frames))
+    assert levels_of(specs(family), plan(specs(family), video, **choice)) == levels
+
+
+def test_a_list_is_taken_whole_and_its_last_frame_fills_the_step(specs):
+    media = specs("qwen2_5_vl")
+    planned = plan(media, numbered_frames(5), fps=8)
+    assert levels_of(media, planned) == [0, 1, 2, 3, 4, 4]
+    assert planned.seconds_per_step == 0.25
+
+
+@pytest.mark.parametrize("times", [None, [*range(20), *range(20, 80, 3)]])
+def test_a_step_lasts_as_long_as_its_frames_stand_for(specs, tmp_path, times):
+    video = write_video(tmp_path / "a.mkv", numbered_frames(40), times=times)
+    planned = plan(specs("qwen2_5_vl"), video.read_bytes(), max_frames=4)
+    assert planned.seconds_per_step == pytest.approx(40 / 39 * 7.7 / 2 if times else 2)
+
+
+@pytest.mark.parametrize(
+    ("max_frames", "size"),
+    [(None, (896, 504)), (64, (504, 280))],  # via 905 x 509, and via 512 x 288
+)
+def test_tarsier2_first_shrinks_frames_to_its_budgets(specs, max_frames, size):
+    frames = numbered_frames(1, (1920, 1080)) * 100
+    assert plan(specs("tarsier2"), frames, max_frames=max_frames).resized_size == size
+
+
+@pytest.mark.parametrize(
+    ("frames", "max_frames", "grid"),
+    [
+        (4, None, (2, 26, 46)),  # fits as it is
+        (40, None, (20, 14, 25)),  # smaller frames
+        (400, None, (56, 8, 15)),  # and fewer
+        (400, 400, (200, 4, 7)),
+    ],
+)
+def test_a_video_is_made_to_fit_the_context(specs, frames, max_frames, grid):
+    video = numbered_frames(1, (1280, 720)) * frames
+    planned = plan(specs("qwen2_vl"), video, context=8192, max_frames=max_frames)
+    assert planned.grid == grid
+    assert planned.tokens <= 7168
+
+
+def test_the_tower_is_given_one_step_at_a_time_and_no_other_frame_is_converted(
+    specs, tmp_path, monkeypatch
+):
+    planned = plan(specs("qwen2_vl"), write_video(tmp_path / "a.mkv", numbered_frames(200)))
+    converted, frames = [], VideoFile.frames
+    monkeypatch.setattr(
+        VideoFile, "frames", lambda *given: (converted.append(f) or f for f in frames(*given))
+    )
+    batches = planned.tower_batches(1)
+    assert next(batches)["pixels"].shape == (1, 16, 1176)
+    assert len(converted) == 2
+    assert (1 + len(list(batches)), len(converted)) == (20, 40)
+
+
+def test_a_phone_video_comes_upright(tmp_path):
+    frames = [np.zeros((32, 64, 3), np.uint8)] * 3
+    frames[0][:, :16] = 255
+    path = write_video(tmp_path / "a.mp4", frames, codec="mpeg4", pixel_format="yuv420p")
+    stored, one = path.read_bytes(), 1 << 16
+    identity = struct.pack(">9i", one, 0, 0, 0, one, 0, 0, 0, 1 << 30)
+    clockwise = struct.pack(">9i", 0, one, 0, -one, 0, 0, 0, 0, 1 << 30)
+    track = stored.index(b"tkhd")
+    video = read(stored[:track] + stored[track:].replace(identity, clockwise, 1))
+    assert video.size == (32, 64)
+    upright = np.asarray(next(video.frames([0])))
+    assert upright[:12].min() > 200 > 50 > upright[20:].max()
+
+
+def test_a_file_and_its_frames_give_one_answer(bundle, tmp_path):
+    pipeline, frames = Pipeline(bundle("qwen2_5_vl").folder, target="cpu"), pan(6, (112, 84))
+    path = write_video(tmp_path / "a.mkv", frames, rate=2)
+    from_file, from_list = (
+        pipeline.generate(ask("Say.", CAT, {"video": video}), max_new_tokens=8)
+        for video in (path, list(frames))
+    )
+    assert from_file.token_ids == from_list.token_ids
+    assert (from_file.image_sizes, from_file.video_sizes) == ([(196, 140)], [(112, 84, 3)])
+
+
+@pytest.mark.parametrize(
+    ("part", "message"),
+    [
+        ({"video": "missing.mp4"}, "video missing.mp4: No such file"),
+        ({"video": b"not a video"}, r"the video in messages\[0\].content\[0\]: Invalid data"),
+        ({"video": []}, "no frames"),
+        ({"video": [b"x"]}, "frame 0 of the video"),
+        ({"video": np.zeros((8, 8, 3), np.uint8)}, r"not \(frames, height, width, 3\)"),
+        ({"video": [CAT], "fps": 0}, "fps is 0"),
+        ({"video": [CAT], "max_frames": -1}, "max_frames is -1"),
+        ({"type": "video_url", "video_url": {"url": "https://localhost/a"}}, "fetches no URLs"),
+    ],
+)
+def test_bad_videos_say_what_and_where(part, message):
+    with pytest.raises(MMExportError, match=message):
+        read_messages(ask("", part))
+
+
+def test_sound_alone_is_not_a_video(tmp_path):
+    with pytest.raises(MMExportError, match="no video track"):
+        read(write_audio(tmp_path / "a.wav", speech(1), 16000, "pcm_s16le"))
+
+
+def test_a_playlist_opens_no_other_file(tmp_path, monkeypatch):
+    write_video(tmp_path / "other.mkv", numbered_frames(4))
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(MMExportError, match="cannot read"):
+        read(b"ffconcat version 1.0\nfile other.mkv\n")
