@@ -1,0 +1,34 @@
+"""Running mmexport's commands, with their time and memory."""
+
+import argparse
+import os
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Run:
+    output: str
+    seconds: float
+    peak_gb: float  # resident, mapped files included, of the largest process
+
+
+def mmexport(*arguments):
+    started = time.perf_counter()
+    command = [sys.executable, "-m", "mmexport", *map(str, arguments)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, encoding="utf-8") as process:
+        output = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"{output}mmexport {arguments[0]} failed")
+    return Run(output, time.perf_counter() - started, usage.ru_maxrss * 1024 / 1e9)
+
+
+def parse_arguments(description, models):
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--model", action="append", choices=models, help="default: all")
+    parser.add_argument("--scratch", help="where to put the checkpoint and its bundle meanwhile")
+    arguments = parser.parse_args()
+    return arguments.model or list(models), arguments.scratch
