@@ -156,6 +156,8 @@ def run(
         return
     result = finish(answer, lambda text: print(text, end="", flush=True))
     print()
+    for width, height, frames in result.video_sizes:
+        _progress(f"the model saw {frames} frames of the video, at {width} x {height}")
     cut = [f"{s.start:.1f}-{s.end:.1f} s" for s in result.segments if s.cut_off]
     if result.finish_reason == "length":
         what = ", ".join(cut) or "the answer"

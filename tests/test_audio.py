@@ -3,6 +3,8 @@
 import base64
 import itertools
 import json
+import os
+import threading
 
 import numpy as np
 import pytest
@@ -76,6 +78,21 @@ def test_any_format_gives_the_same_sound(tmp_path, name, codec, rate, layout, ch
 )
 def test_arrays_are_scaled_mixed_and_resampled(part):
     np.testing.assert_allclose(samples_of(part)[50:-50], tone(RATE)[50:-50], atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("change", "seconds"), [(lambda b: b + bytes(4096), 3), (lambda b: b * 2, 6)]
+)
+def test_padding_and_tags_inside_an_mp3_are_passed_over(tmp_path, change, seconds):
+    encoded = write_audio(tmp_path / "a.mp3", speech(3), RATE, "libmp3lame").read_bytes()
+    assert len(samples_of({"audio": change(encoded)})) / RATE == pytest.approx(seconds, abs=0.2)
+
+
+def test_a_pipe_is_read_whole(tmp_path):
+    encoded = write_audio(tmp_path / "a.wav", speech(3), RATE, "pcm_f32le").read_bytes()
+    os.mkfifo(pipe := tmp_path / "pipe")
+    threading.Thread(target=pipe.write_bytes, args=[encoded], daemon=True).start()
+    np.testing.assert_array_equal(samples_of({"audio": pipe}), speech(3))
 
 
 def test_openais_form_is_read(tmp_path):

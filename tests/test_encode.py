@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+import torch
 from safetensors.numpy import load_file
 
 from mmexport import MMExportError, Pipeline
@@ -75,6 +76,7 @@ def test_encoded_audio_is_transcribed_window_by_window(bundle):
         (lambda a: a.update(media_tokens=np.array([3])), "35 rows are not the"),
         (lambda a: a.update(media_kinds=np.array([2])), "takes no audio"),
         (lambda a: a.update(media_kinds=np.array([7])), "media_kinds holds 7"),
+        (lambda a: a.update(media_embeds=torch.ones(2, 2, requires_grad=True)), "detach"),
         (lambda a: a.pop("grid_thw"), "no usable grid_thw"),
         (lambda a: a["media_embeds"].fill(np.inf), "NaN or infinity"),
     ],
@@ -93,7 +95,7 @@ def test_run_takes_what_encode_wrote_and_never_loads_the_tower(bundle, tmp_path)
     media = ["--image", CAT, ROCKET, "--video", video, "--fps", 3, "--max-frames", 6]
     run = ["run", folder, "--target", "cpu", "--prompt", "Say.", "--max-new-tokens", 8, "--json"]
     expected = json.loads(mmexport(*run, *media).stdout)
-    assert expected["video_sizes"] == [[84, 56, 3]]
+    assert expected["video_sizes"] == [[84, 56, 6]]
     assert "grid_thw" in mmexport("encode", folder, "--target", "cpu", *media, "-o", output).stdout
     (folder / "tower.weights").unlink()
     assert (

@@ -126,9 +126,10 @@ def test_a_tied_head_behaves_as_it_did_in_training(tmp_path, settings):
     assert is_tied or settings
 
 
-def test_the_command_builds_a_bundle_that_answers_as_peft_does(checkpoint, tmp_path):
-    base, adapter, output = checkpoint("qwen2_vl"), tmp_path / "adapter", tmp_path / "bundle"
-    model, messages = trained(base, adapter, use_dora=True), ask("Say.", photo(CAT))
+def test_the_command_builds_a_bundle_that_answers_as_peft_does(tmp_path):
+    base = checkpoints.qwen2_vl(tmp_path / "base", tied=True)
+    adapter, output, messages = tmp_path / "adapter", tmp_path / "bundle", ask("Say.", photo(CAT))
+    model = trained(base, adapter, use_dora=True, target_modules=[*BOTH_PARTS, "lm_head"])
     built = mmexport("build", base, "--lora", adapter, "-o", output, "--target", "cpu")
     assert f"with adapter {adapter}" in built.stdout
     inputs = source_model.inputs_for(base, messages)

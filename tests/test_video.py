@@ -4,6 +4,7 @@ import struct
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from mmexport import MMExportError, Pipeline
 from mmexport.export.checkpoint import Checkpoint
@@ -29,6 +30,11 @@ def specs(checkpoint, tmp_path_factory):
         return family_of(opened.config)(opened).media
 
     return get
+
+
+@pytest.fixture(scope="module")
+def hd_video(tmp_path_factory):
+    return write_video(tmp_path_factory.mktemp("hd") / "a.mkv", numbered_frames(3, (1280, 720)))
 
 
 def read(source, **choice):
@@ -96,19 +102,39 @@ def test_tarsier2_first_shrinks_frames_to_its_budgets(specs, max_frames, size):
 
 
 @pytest.mark.parametrize(
-    ("frames", "max_frames", "grid"),
+    ("seconds", "choice", "grid"),
     [
-        (4, None, (2, 26, 46)),  # fits as it is
-        (40, None, (20, 14, 25)),  # smaller frames
-        (400, None, (56, 8, 15)),  # and fewer
-        (400, 400, (200, 4, 7)),
+        (2, {}, (2, 26, 46)),  # fits as it is
+        (20, {}, (20, 14, 25)),  # smaller frames
+        (200, {}, (56, 8, 15)),  # and fewer
+        (200, {"fps": 2}, (200, 4, 7)),
+        (200, {"max_frames": 400}, (200, 4, 7)),
     ],
 )
-def test_a_video_is_made_to_fit_the_context(specs, frames, max_frames, grid):
-    video = numbered_frames(1, (1280, 720)) * frames
-    planned = plan(specs("qwen2_vl"), video, context=8192, max_frames=max_frames)
+def test_a_video_is_made_to_fit_the_context(specs, hd_video, seconds, choice, grid):
+    video = read(hd_video, **choice)
+    video.count = 10 * seconds
+    (planned,) = plan_media(specs("qwen2_vl"), [video], 96, 8192)
     assert planned.grid == grid
     assert planned.tokens <= 7168
+
+
+def test_the_largest_photo_leaves_a_video_legible(specs, hd_video):
+    video = read(hd_video)
+    video.count = 600
+    photo, planned = plan_media(
+        specs("qwen2_vl"), [Image.new("RGB", (6000, 4000)), video], 96, 18432
+    )
+    assert planned.grid == (9, 8, 15)
+    assert photo.tokens + planned.tokens < 18432
+
+
+def test_joined_streams_keep_their_rate(tmp_path):
+    path = write_video(
+        tmp_path / "a.ts", numbered_frames(50, (64, 64)), 25, "mpeg2video", "yuv420p"
+    )
+    video = read(path.read_bytes() * 2)
+    assert (video.count, video.rate) == (100, 25)
 
 
 def test_the_tower_is_given_one_step_at_a_time_and_no_other_frame_is_converted(
@@ -147,7 +173,7 @@ def test_a_file_and_its_frames_give_one_answer(bundle, tmp_path):
         for video in (path, list(frames))
     )
     assert from_file.token_ids == from_list.token_ids
-    assert (from_file.image_sizes, from_file.video_sizes) == ([(196, 140)], [(112, 84, 3)])
+    assert (from_file.image_sizes, from_file.video_sizes) == ([(196, 140)], [(112, 84, 6)])
 
 
 @pytest.mark.parametrize(

@@ -87,7 +87,9 @@ def _transformers(
     from mmexport.export.reference import Reference  # only a baseline needs torch
 
     manifest = bundle.manifest
-    reference = Reference(source, manifest, manifest.precision, on_gpu=target != Target.CPU)
+    reference = Reference(
+        source, manifest, manifest.precision, on_gpu=target != Target.CPU, for_timing=True
+    )
 
     def theirs() -> tuple[list[int], Timing]:
         started = time.perf_counter()

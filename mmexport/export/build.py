@@ -74,7 +74,7 @@ def build(
 
 def _read(source: Source) -> tuple[Source, Checkpoint, ModelDefinition, TextAssets]:
     """Refuses all that can be seen without reading the weights."""
-    adapter, lora = locate_adapter(source.lora) if source.lora else (None, None)
+    adapter, lora = (None, None) if source.lora is None else locate_adapter(source.lora)
     folder, source = locate(source, check_config=family_of)
     checkpoint = Checkpoint(folder)
     define = family_of(checkpoint.config)

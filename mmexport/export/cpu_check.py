@@ -1,6 +1,6 @@
 """Runs a GPU target's graphs on the CPU, which checks their numbers but not the GPU's."""
 
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -25,11 +25,24 @@ def outdated_reason() -> str | None:
     return None
 
 
+def _is_large(bundle: Bundle, component: Component) -> bool:
+    return bundle.file(component.weights).stat().st_size > 2 * SEGMENT_BYTES
+
+
+@cache
+def _share_one_arena() -> None:
+    """Fresh memory for each part's converted weights would cost more than running the part."""
+    memory = ort.OrtMemoryInfo(
+        "Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT
+    )
+    ort.create_and_register_allocator(memory, None)
+
+
 class CpuCheckBackend(OrtBackend):
     """The file's own nodes run: bf16 is retyped to fp32, and a large graph is taken in parts."""
 
     def load(self, bundle: Bundle, component: Component, stage: Stage) -> Program:
-        is_large = bundle.file(component.weights).stat().st_size > 2 * SEGMENT_BYTES
+        is_large = _is_large(bundle, component)
         if bundle.manifest.precision != Precision.BF16 and not is_large:
             return super().load(bundle, component, stage)
         graph = bundle.file(stage.targets[self.target].graph)
@@ -48,6 +61,9 @@ class CpuCheckBackend(OrtBackend):
         # Folding, prepacking or the default order would hold an fp32 copy of every weight at once.
         options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
         options.enable_mem_pattern = False
+        if any(map(partial(_is_large, bundle), bundle.manifest.components)):
+            _share_one_arena()
+            options.add_session_config_entry("session.use_env_allocators", "1")
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.add_session_config_entry("session.disable_prepacking", "1")
         options.add_session_config_entry(

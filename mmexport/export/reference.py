@@ -56,6 +56,7 @@ class Reference:
         manifest: Manifest,
         precision: Precision = Precision.FP32,
         on_gpu: bool = False,
+        for_timing: bool = False,
     ) -> None:
         if manifest.family not in FAMILIES:
             raise MMExportError(
@@ -87,7 +88,11 @@ class Reference:
         except Exception as error:  # it raises many types for a bad checkpoint
             reason = " ".join(str(error).split())[:300]
             raise MMExportError(f"transformers cannot load {source.model}: {reason}") from error
-        self._model: Any = _with_adapter(model, source.lora) if source.lora else model
+        self._model: Any = model
+        if source.lora is not None:
+            # Merged is how it would be served, but peft's merge also changes a tied embedding.
+            adapted = _with_adapter(model, source.lora)
+            self._model = adapted.merge_and_unload() if for_timing else adapted.get_base_model()
         self._model.to("cuda" if on_gpu else "cpu")
         if isinstance(image := manifest.media.image, Tiles | Patches):
             _apply_image_limit(self._processor.image_processor, image)
@@ -160,7 +165,7 @@ def _with_adapter(model: Any, adapter: str) -> Any:
         raise MMExportError("comparing with an adapter needs peft: pip install peft") from error
     folder, _ = locate_adapter(adapter)
     read_adapter(folder)  # refuses what peft would unpickle
-    return PeftModel.from_pretrained(model, str(folder)).merge_and_unload()
+    return PeftModel.from_pretrained(model, str(folder))
 
 
 def without_video(processor_class: Any) -> Any:

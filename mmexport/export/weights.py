@@ -10,7 +10,7 @@ import torch
 
 from mmexport.export.checkpoint import Checkpoint
 from mmexport.graphs.blocks import Weight
-from mmexport.graphs.torch_backend import torch_dtype
+from mmexport.graphs.torch_backend import PIECE, torch_dtype
 from mmexport.runtime.choices import Precision
 from mmexport.runtime.errors import MMExportError
 
@@ -57,7 +57,11 @@ class WeightStore:
             for source, shape in zip(weight.sources, weight.shapes, strict=True)
         )
         if weight.layout == "transposed":
-            yield torch.cat([part.flatten(1).T for part in parts], dim=1)
+            inputs = max(PIECE // weight.shape[1], 1)
+            for columns in zip(
+                *(part.flatten(1).split(inputs, dim=1) for part in parts), strict=True
+            ):
+                yield torch.cat([each.T for each in columns], dim=1)
         elif weight.layout == "paired":
             yield from (torch.stack(pair, dim=1) for pair in zip(parts, parts, strict=True))
         else:

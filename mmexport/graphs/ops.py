@@ -79,9 +79,9 @@ def routed_experts(
     total = torch.zeros_like(x, dtype=torch.float32)
     for expert in weights.flatten(0, 1).any(dim=0).nonzero()[:, 0].tolist():
         rows = weights[..., expert] != 0
-        both = functional.linear(x[rows], gate_up[expert].to(x.dtype))
+        both = functional.linear(x[rows], gate_up[expert])
         inner = functional.silu(both[:, 0::2]) * both[:, 1::2]
-        result = functional.linear(inner, down[expert].to(x.dtype))
+        result = functional.linear(inner, down[expert])
         total[rows] += result * weights[rows][:, expert, None]
     return total.to(x.dtype)
 

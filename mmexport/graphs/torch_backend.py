@@ -1,6 +1,7 @@
 """The torch modules as a backend: the reference that probes are recorded from."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,11 @@ from mmexport.runtime.manifest import Component, Port, Stage
 
 WeightReader = Callable[[Weight], torch.Tensor]
 
+# Values converted at once. Fresh memory for a whole large weight costs ten times the conversion.
+PIECE = 1 << 21
+# Larger weights stay as stored, until the ops below convert what they read of them.
+LARGE = 1 << 22
+
 
 def torch_dtype(name: str) -> torch.dtype:
     dtype: torch.dtype = getattr(torch, name)
@@ -31,15 +37,26 @@ def _as_torch(tensor: Tensor) -> torch.Tensor:
 class _AccumulateInFp32(TorchFunctionMode):
     """Matmuls as a GPU does them. The CPU's own 16-bit ones are also far slower."""
 
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._dtype = dtype
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func not in (
-            torch.Tensor.matmul,
-            functional.linear,
-            functional.scaled_dot_product_attention,
-        ):
-            return func(*args, **kwargs or {})
-        wide = [x.float() if x.is_floating_point() else x for x in args]
-        return func(*wide, **kwargs or {}).to(args[0].dtype)
+        if func is functional.embedding:
+            return func(*args, **kwargs or {}).to(self._dtype)
+        if func is torch.Tensor.matmul:
+            x, weight = args
+            rows = max(PIECE // weight.shape[1], 1)
+            pieces = zip(x.float().split(rows, dim=-1), weight.split(rows), strict=True)
+            return reduce(torch.add, (part @ piece.float() for part, piece in pieces)).to(x.dtype)
+        if func is functional.linear:
+            x, weight = args
+            pieces = weight.split(max(PIECE // weight.shape[1], 1))
+            return torch.cat([func(x.float(), piece.float()) for piece in pieces], -1).to(x.dtype)
+        if func is functional.scaled_dot_product_attention:
+            wide = [x.float() if x.is_floating_point() else x for x in args]
+            return func(*wide, **kwargs or {}).to(args[0].dtype)
+        return func(*args, **kwargs or {})
 
 
 class TorchProgram(Program):
@@ -70,10 +87,10 @@ class TorchProgram(Program):
     def _run_step(self, step: Step, values: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         weights = {name: self._read(weight) for name, weight in step.weights.items()}
         for name, tensor in weights.items():
-            if tensor.ndim < 3:  # of a stack, only the routed experts are ever read and converted
+            if tensor.numel() <= LARGE:
                 weights[name] = tensor.to(self._dtype)
         inputs = tuple(values[step.port_name(name)] for name in step.block.inputs)
-        with _AccumulateInFp32():
+        with _AccumulateInFp32(self._dtype):
             outputs = torch.func.functional_call(step.block, weights, inputs)
         return dict(zip(map(step.port_name, step.block.outputs), outputs, strict=True))
 

@@ -1,10 +1,13 @@
 """What an audio model is asked when the user gives no prompt."""
 
+import re
+
 from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.media.specs import AudioSpec
 from mmexport.runtime.messages import Turn
 
 _LONGEST_CODE = 3
+_WORDS = re.compile(r"[^\W\d_]+(?: \(?[^\W\d_]+\)?)*")
 
 
 def lacks_instruction(turn: Turn) -> bool:
@@ -26,7 +29,7 @@ def language_name(name_or_code: str) -> str:
         if typed.replace("-", "_").casefold() in (code.casefold(), name.casefold()):
             return str(name)
     # A name that the table lacks, such as Mandarin, may still mean something to the model.
-    if len(typed) > _LONGEST_CODE and all(word.isalpha() for word in typed.split(" ")):
+    if len(typed) > _LONGEST_CODE and _WORDS.fullmatch(typed):
         return typed
     raise MMExportError(
         f"{name_or_code!r} is not a language: give a name such as French, or an ISO 639-1 code "

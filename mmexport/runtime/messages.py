@@ -79,6 +79,8 @@ def _read_part(part: object, where: str) -> Sequence[str | Media]:
     kind = _KINDS[name]
     source = _source_in(part, kind, where)
     if holds_embeddings(source):
+        if part.get("fps") or part.get("max_frames"):
+            raise MMExportError("fps and max_frames cannot change a video that is already encoded")
         return load_embeddings(source, kind, where)
     if kind == "image":
         return [load_image(source, where)]

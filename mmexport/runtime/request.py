@@ -63,6 +63,6 @@ class Request:
             decode_tokens_per_second=decoded / (now - self.first_token_at) if decoded else 0.0,
             image_sizes=[item.resized_size for item in media if item.kind == "image"],
             video_sizes=[
-                (*item.resized_size, item.grid[0]) for item in media if item.kind == "video"
+                (*item.resized_size, item.frames) for item in media if item.kind == "video"
             ],
         )

@@ -42,7 +42,8 @@ class WindowedLayer(EncoderLayer):
             x.index_select(1, members.flatten()).reshape(-1, size, width)
             for x in (query, key, value)
         )
-        attended = ops.attention(query, key, value, self.shape.heads, mask.repeat(items, 1))
+        masks = mask.expand(items, -1, -1).reshape(-1, size)
+        attended = ops.attention(query, key, value, self.shape.heads, masks)
         return attended.reshape(items, -1, width).index_select(1, slots)
 
 

@@ -38,8 +38,8 @@ class WindowedAudio(PlannedMedia):
             if token_count(spec, length) >= max_context:
                 raise MMExportError(
                     f"{recording.label} is longer than the {max_context * token_seconds(spec):.0f} "
-                    f"s that fit this bundle's {max_context:,} tokens: cut it, or transcribe it "
-                    "without a prompt, which takes any length"
+                    f"s that fit this bundle's {max_context:,} tokens: cut it. Only "
+                    "transcribing without a prompt takes any length"
                 )
         self.grid = (1, 1, token_count(spec, length))
         if not self.tokens:

@@ -9,7 +9,7 @@ import numpy as np
 
 from mmexport.runtime.backends.memory import Array
 from mmexport.runtime.errors import MMExportError
-from mmexport.runtime.media.container import open_stream
+from mmexport.runtime.media.container import decoded_frames, open_stream
 from mmexport.runtime.media.sources import Encoded, label_of, locate, unreadable
 
 MAX_CHANNELS = 64
@@ -33,7 +33,7 @@ class Recording:
     def _decoded(self, rate: int) -> Iterator[Array]:
         if not isinstance(self.source, np.ndarray):
             with open_stream(self.source, "audio", self.label) as stream:
-                yield from _mono(stream.container.decode(stream), rate)
+                yield from _mono(decoded_frames(stream), rate)
             return
         yield from _mono(_frames_of(self.source, self.rate or rate), rate)
 
@@ -63,7 +63,7 @@ def load_audio(source: object, where: str, rate: object = None) -> Recording:
         if isinstance(source, np.ndarray):
             return Recording(_mono_array(source), label, _checked_rate(rate))
         encoded = locate(source, "or array")
-    except ValueError as error:
+    except (OSError, ValueError) as error:
         raise unreadable(label, error) from error
     with open_stream(encoded, "audio", label):
         return Recording(encoded, label)

@@ -11,6 +11,7 @@ from mmexport.runtime.media.sources import Encoded, unreadable
 
 # A playlist could otherwise make FFmpeg open other files and addresses.
 _THIS_FILE_ONLY = {"protocol_whitelist": "none"}
+MAX_DAMAGED_SHARE = 0.1
 
 
 @contextmanager
@@ -27,3 +28,18 @@ def open_stream(source: Encoded, kind: Literal["video", "audio"], label: str) ->
             yield stream
     except (av.FFmpegError, OSError, ValueError) as error:
         raise unreadable(label, error) from error
+
+
+def decoded_frames(stream: Any) -> Iterator[Any]:
+    """Passes over the odd packet that is not media, such as a tag or padding, as players do."""
+    good = bad = 0
+    for packet in stream.container.demux(stream):
+        try:
+            frames = packet.decode()
+        except av.InvalidDataError:
+            bad += 1
+            continue
+        good += len(frames)
+        yield from frames
+    if bad > good * MAX_DAMAGED_SHARE:
+        raise ValueError(f"it is damaged: {bad} of its {good + bad} packets cannot be decoded")

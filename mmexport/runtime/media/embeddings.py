@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from safetensors import SafetensorError
-from safetensors.numpy import load_file, save
+from safetensors.numpy import load, load_file, save
 
 from mmexport.runtime.backends.memory import Array
 from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.media.planned import PlannedMedia, TowerInputs
-from mmexport.runtime.media.sources import label_of, unreadable
+from mmexport.runtime.media.sources import Encoded, label_of, locate, unreadable
 from mmexport.runtime.media.specs import KINDS, ImageSpec, Kind, MediaSpecs, Patches, Square, Tiles
 
 ROWS = "media_embeds"
@@ -73,10 +72,14 @@ def load_embeddings(source: object, kind: Kind, where: str) -> list[Embedded]:
     """Every item in a file or a dict. `kind` is for those that do not state theirs."""
     label = label_of(source, "embeddings", where)
     try:
-        stored = source if isinstance(source, Mapping) else load_file(Path(str(source)))
+        stored = source if isinstance(source, Mapping) else _read(locate(source, "or dict"))
         return _split({name: np.asarray(value) for name, value in stored.items()}, kind, label)
-    except (SafetensorError, OSError, TypeError, ValueError) as error:
+    except Exception as error:  # of many types, for a dtype or a tensor that numpy cannot hold
         raise unreadable(label, error) from error
+
+
+def _read(source: Encoded) -> dict[str, Array]:
+    return load(source) if isinstance(source, bytes) else load_file(source)
 
 
 def _split(arrays: Mapping[str, Array], kind: Kind, label: str) -> list[Embedded]:
@@ -120,6 +123,8 @@ class Precomputed(PlannedMedia):
         self.grid = (1, 1, len(item.rows))
         if specs.image is not None:
             self._lay_out(specs.image, item)
+        if specs.video is not None:
+            self.frames = specs.video.frames_in(self.grid[0])
         if item.rows.shape != (self.tokens, width):
             raise MMExportError(
                 f"{item.label} has shape {item.rows.shape}, and this model expects "

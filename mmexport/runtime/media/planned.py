@@ -21,6 +21,7 @@ class PlannedMedia(ABC):
     grid: Grid  # of its tokens
     resized_size: tuple[int, int] = (0, 0)  # width, height
     tile_grid: tuple[int, int] = (0, 0)  # rows and columns, apart from the overview
+    frames: int = 0  # of a video
     seconds_per_step: float = 0  # along a video's first axis
 
     @property

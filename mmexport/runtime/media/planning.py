@@ -20,6 +20,8 @@ Media = Image.Image | Video | Recording | Embedded
 
 # Of the context, what videos leave free for text and the answer.
 TEXT_SHARE = 1 / 8
+# What each video gets however large the images beside it. The prompt may then be refused.
+LEAST_VIDEO_SHARE = 1 / 16
 
 
 def kind_of(item: Media) -> Kind:
@@ -67,7 +69,8 @@ def plan_media(
     videos = len(items) - len(planned)
     for index, item in enumerate(items):
         if specs.video and isinstance(item, Video):
-            planned[index] = PatchedVideo(specs.video, item, room // videos)
+            budget = max(room // videos, int(max_context * LEAST_VIDEO_SHARE))
+            planned[index] = PatchedVideo(specs.video, item, budget)
     return [planned[index] for index in range(len(items))]
 
 

@@ -12,7 +12,7 @@ Encoded = Path | bytes
 
 
 def locate(source: object, other_forms: str) -> Encoded:
-    """Raises ValueError, for the caller to add what it was reading."""
+    """Raises OSError or ValueError, for the caller to add what it was reading."""
     if isinstance(source, bytes | bytearray | memoryview):
         return bytes(source)
     if isinstance(source, str):
@@ -23,7 +23,8 @@ def locate(source: object, other_forms: str) -> Encoded:
         if source.startswith("file:/"):
             source = url2pathname(urlsplit(source).path)
     if isinstance(source, str | os.PathLike):
-        return Path(source)
+        path = Path(source)
+        return path.read_bytes() if path.is_fifo() else path  # a pipe can be read only once
     raise ValueError(f"got {type(source).__name__}, not a path, bytes, {other_forms}")
 
 

@@ -93,6 +93,9 @@ class VideoSpec(Record):
     first_shrink: FirstShrink | None = None
     positions_per_second: PositiveFloat | None = None  # else time advances by one for each step
 
+    def frames_in(self, steps: int) -> int:
+        return steps * self.frames.frames_per_patch // self.repeats
+
 
 class AudioSpec(Record):
     """Log-mel windows of one length."""

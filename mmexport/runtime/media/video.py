@@ -14,8 +14,8 @@ from mmexport.runtime.media.video_reading import FrameList, Video
 
 # To fit the context, frames shrink to this many tokens, and beyond that fewer are taken...
 LEGIBLE_TOKENS = 128
-# ...unless the user named their number.
-LEAST_TOKENS = 4
+# ...unless the user chose them. Below this, the prompt is left to be refused.
+LEAST_TOKENS = 16
 
 
 def frame_indices(spec: VideoSpec, video: Video, most: int) -> list[int]:
@@ -46,10 +46,13 @@ def _first_size(spec: VideoSpec, size: tuple[int, int], frames: int) -> tuple[in
 def _most_frames(spec: VideoSpec, video: Video, budget: int) -> int:
     if video.choice.max_frames:
         return video.choice.max_frames
-    has_rate = video.choice.fps and not isinstance(video, FrameList)
+    if isinstance(video, FrameList):
+        return spec.usual_frames
+    if video.choice.fps:
+        return spec.max_frames
     step_tokens = min(math.prod(token_grid(spec.frames, *video.size)), LEGIBLE_TOKENS)
-    fitting = max(budget // step_tokens, 1) * spec.frames.frames_per_patch // spec.repeats
-    return min(spec.max_frames if has_rate else spec.usual_frames, max(fitting, 1))
+    fitting = spec.frames_in(budget // step_tokens)
+    return min(spec.usual_frames, max(fitting, spec.min_frames))
 
 
 class PatchedVideo(PlannedMedia):
@@ -68,6 +71,7 @@ class PatchedVideo(PlannedMedia):
             rows, columns = token_grid(smaller, *self._first_size)
         self.grid = (steps, rows, columns)
         self.resized_size = (columns * spec.frames.token_edge, rows * spec.frames.token_edge)
+        self.frames = spec.frames_in(steps)
         self.seconds_per_step = per_step / (frames / video.count * video.rate)
 
     def tower_batches(self, most: int) -> Iterator[TowerInputs]:

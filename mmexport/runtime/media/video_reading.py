@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from itertools import dropwhile
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from PIL import Image
 from pydantic import ConfigDict, PositiveFloat, PositiveInt
 
 from mmexport.runtime.errors import MMExportError
-from mmexport.runtime.media.container import open_stream
+from mmexport.runtime.media.container import decoded_frames, open_stream
 from mmexport.runtime.media.image_reading import load_image
 from mmexport.runtime.media.sources import Encoded, label_of, locate, unreadable
 from mmexport.runtime.record import Record
@@ -42,18 +43,18 @@ class VideoFile(Video):
         self._source, self._label, self.choice = source, label, choice
         with open_stream(source, "video", label) as stream:
             # Counted, since many containers state no count or a wrong one.
-            packets = (p for p in stream.container.demux(stream) if p.size and not p.is_discard)
-            times = [packet.pts for packet in packets]
+            packets = dropwhile(lambda p: not p.is_keyframe, stream.container.demux(stream))
+            times = [packet.pts for packet in packets if packet.size and not packet.is_discard]
             self.count, self.rate = len(times), _mean_rate(stream, times)
         self.size = next(self.frames([0])).size
 
     def frames(self, indices: Sequence[int]) -> Iterator[Image.Image]:
         with open_stream(self._source, "video", self._label) as stream:
             stream.thread_type = "AUTO"
-            decoded = enumerate(stream.container.decode(stream))
+            decoded = enumerate(decoded_frames(stream))
             at, frame = -1, None
             for index in indices:
-                # A clip cut between key frames has a few more packets than pictures.
+                # A cut or damaged clip has a few more packets than pictures.
                 while at < index and (following := next(decoded, None)):
                     at, frame = following
                 if frame is None:
@@ -64,7 +65,7 @@ class VideoFile(Video):
 def _mean_rate(stream: Any, times: list[int | None]) -> float:
     """The stated rate, unless the time stamps show another, as those of a variable rate do."""
     stated = float(stream.average_rate or stream.guessed_rate or 0)
-    known = [time for time in times if time is not None]
+    known = {time for time in times if time is not None}  # they repeat in files that were joined
     seconds = float((max(known) - min(known)) * stream.time_base) if known else 0
     if len(known) < len(times) or not seconds:
         return stated or LIST_FPS
@@ -97,5 +98,5 @@ def load_video(source: object, where: str, choice: FrameChoice) -> Video:
         if isinstance(source, list | tuple | np.ndarray):
             return FrameList(list(source), label, choice)
         return VideoFile(locate(source, "list of frames or array"), label, choice)
-    except ValueError as error:
+    except (OSError, ValueError) as error:
         raise unreadable(label, error) from error
