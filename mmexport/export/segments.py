@@ -42,6 +42,13 @@ class SegmentedProgram(Program):
     def __init__(self, model: ir.Model, budget: int, open_session: Callable[[bytes], Any]) -> None:
         self._model = model
         self._segments = list(split(model.graph, budget))
+        self._last_use = {
+            value.name: index
+            for index, nodes in enumerate(self._segments)
+            for node in nodes
+            for value in node.inputs
+            if value is not None
+        }
         self._open_session = open_session
         self._bound: dict[str, Mapping[str, Tensor]] = {}
 
@@ -51,8 +58,9 @@ class SegmentedProgram(Program):
     def run(self, profile: str) -> None:
         ports = self._bound[profile]
         arrays = {name: host_view(tensor) for name, tensor in ports.items()}
-        for nodes in self._segments:
+        for index, nodes in enumerate(self._segments):
             arrays |= self._run(nodes, arrays, ports)
+            arrays = {name: a for name, a in arrays.items() if self._last_use.get(name, 0) > index}
 
     def _run(
         self, nodes: list[ir.Node], arrays: Mapping[str, Array], ports: Mapping[str, Tensor]

@@ -1,7 +1,6 @@
 """The torch modules as a backend: the reference that probes are recorded from."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -44,15 +43,10 @@ class _AccumulateInFp32(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is functional.embedding:
             return func(*args, **kwargs or {}).to(self._dtype)
-        if func is torch.Tensor.matmul:
-            x, weight = args
-            rows = max(PIECE // weight.shape[1], 1)
-            pieces = zip(x.float().split(rows, dim=-1), weight.split(rows), strict=True)
-            return reduce(torch.add, (part @ piece.float() for part, piece in pieces)).to(x.dtype)
-        if func is functional.linear:
-            x, weight = args
+        if func in (torch.Tensor.matmul, functional.linear):
+            x, weight = args[0].float(), args[1] if func is functional.linear else args[1].T
             pieces = weight.split(max(PIECE // weight.shape[1], 1))
-            return torch.cat([func(x.float(), piece.float()) for piece in pieces], -1).to(x.dtype)
+            return torch.cat([x @ piece.float().T for piece in pieces], dim=-1).to(args[0].dtype)
         if func is functional.scaled_dot_product_attention:
             wide = [x.float() if x.is_floating_point() else x for x in args]
             return func(*wide, **kwargs or {}).to(args[0].dtype)

@@ -32,10 +32,6 @@ def _block(
 ) -> ir.Value:
     count, (_, width, inner) = len(block), _stored(down).shape.numpy()
     first = _view(edit, gate_up, block, (count * inner * 2, width))
-    # The builder folds this rearrangement of a constant away.
-    second = edit("Transpose", _view(edit, down, block, (count, width, inner)), perm=[1, 0, 2])
-    second = edit("Reshape", second, edit.constant([width, count * inner]))
-
     pairs = edit("Reshape", edit("Gemm", x, first, transB=1), edit.constant([0, count, inner, 2]))
     gate, up = (edit("Gather", pairs, edit.constant(side), axis=3) for side in (0, 1))
     activated = edit("Mul", edit("Mul", gate, edit("Sigmoid", gate)), up)
@@ -45,6 +41,9 @@ def _block(
     # An expert that was not chosen may have overflowed, and infinity times zero is NaN.
     weighted = edit("Where", edit("Equal", own, zero), zero, weighted)
     rows = edit("Flatten", edit("Cast", weighted, to=down.dtype), axis=1)
+    # The builder folds this rearrangement of a constant away.
+    second = edit("Transpose", _view(edit, down, block, (count, width, inner)), perm=[1, 0, 2])
+    second = edit("Reshape", second, edit.constant([width, count * inner]))
     return edit("Gemm", rows, second, transB=1)
 
 
