@@ -11,11 +11,12 @@ from tests.support import PHOTOS, ask, mmexport, photo
 
 
 @pytest.fixture(scope="module")
-def smolvlm(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("smolvlm") / "bundle"
-    built = mmexport("build", SMOLVLM, "-o", folder, "--target", "cpu", "--revision", "main")
-    assert built.returncode == 0, built.stderr
-    return folder
+def smolvlm(once):
+    def build(folder):
+        built = mmexport("build", SMOLVLM, "-o", folder, "--target", "cpu", "--revision", "main")
+        assert built.returncode == 0, built.stderr
+
+    return once("smolvlm", build)
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ neighbours for the encoder's rotary, where the later one has its rows of Q and K
 
 from typing import Annotated, Literal
 
-from pydantic import AliasChoices, AliasPath, BaseModel, Field, PositiveFloat, PositiveInt
+from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt
 
 from mmexport.graphs.blocks import Names, Step
 from mmexport.graphs.decoder import decoder_steps
@@ -71,7 +71,7 @@ ORIGINAL_TEMPLATE = (
 CONTROL_TOKENS = ("<|user|>", "<|assistant|>", "<|begin_of_audio|>", "<|end_of_audio|>")
 
 
-def _either(*names: str | AliasPath) -> object:
+def _either(*names: str) -> object:
     return Field(validation_alias=AliasChoices(*names))
 
 
