@@ -42,7 +42,7 @@ def _image_tokens(image: ImageSpec) -> int:
     if isinstance(image, Tiles):
         return tiles.max_tiles(image) * image.tokens_per_tile
     if isinstance(image, Square):
-        return image.tokens_of(image.side)
+        return image.tokens
     return max(image.max_pixels // image.token_edge**2, 1)
 
 

@@ -35,8 +35,8 @@ def tower_profiles(media: MediaSpecs, limits: Limits) -> dict[str, Profile]:
         most = min(tiles.max_tiles(image), math.ceil(context / image.tokens_per_tile))
         return {PROFILE: {"items": _span(1, most, most)}}
     if isinstance(image, Square):
-        whole = image.tokens_of(image.side)
-        bands, tokens = _span(1, image.side, image.side), _span(image.tokens_of(1), whole, whole)
+        bands = _span(1, image.side, image.side)
+        tokens = _span(image.tokens_of(1), image.tokens, image.tokens)
         return {PROFILE: {"items": _fixed(1), "bands": bands, "tokens": tokens}}
     if isinstance(image, Patches):
         frames = media.video.frames if media.video else image

@@ -1,6 +1,6 @@
 """Runs a large graph a few nodes at a time, since a session keeps all of its weights mapped."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,17 +18,12 @@ def split(graph: ir.Graph, budget: int) -> Iterator[list[ir.Node]]:
     for node in graph:
         size = sum(v.const_value.nbytes for v in node.inputs if v and v.const_value is not None)
         # A weight that is being cast or rearranged would be copied out and in again.
-        if held + size > budget and _is_between_weights(nodes):
+        if held + size > budget and nodes and not _is_constant(nodes[-1]):
             yield nodes
             nodes, held = [], 0
         nodes.append(node)
         held += size
     yield nodes
-
-
-def _is_between_weights(nodes: Sequence[ir.Node]) -> bool:
-    """Whether these nodes end with one that works on activations."""
-    return bool(nodes) and not _is_constant(nodes[-1])
 
 
 def _is_constant(node: ir.Node) -> bool:

@@ -7,7 +7,7 @@ from mmexport.runtime.bundle import Bundle
 from mmexport.runtime.choices import Target
 from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.media.embeddings import Embedded
-from mmexport.runtime.media.planning import check_kinds, kind_of
+from mmexport.runtime.media.planning import check_kinds
 from mmexport.runtime.messages import Turn
 from mmexport.runtime.model import LoadedModel
 
@@ -39,7 +39,7 @@ def load_model(
 ) -> LoadedModel:
     """Given `turns`, the tower is loaded only if they need it. What is left out loads on use."""
     media = [item for turn in turns or () for item in turn.media]
-    check_kinds(bundle.manifest.media, [kind_of(item) for item in media])
+    check_kinds(bundle.manifest.media, media)
     model = LoadedModel(bundle, open_backend(target), prove=target != Target.CPU)
     model.preload(turns is None or not all(isinstance(item, Embedded) for item in media), decoder)
     return model

@@ -17,7 +17,7 @@ from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.instructions import instruction_for, lacks_instruction
 from mmexport.runtime.manifest import Sampling
 from mmexport.runtime.media import embeddings
-from mmexport.runtime.media.planning import Media, check_kinds, kind_of
+from mmexport.runtime.media.planning import Media, check_kinds
 from mmexport.runtime.messages import Turn
 from mmexport.runtime.probes import replay
 from mmexport.runtime.prompt import Prompter
@@ -104,7 +104,7 @@ class LoadedModel:
         """Audio that comes with no text is transcribed, or translated, piece by piece."""
         scheduler, specs = self._scheduler, self.manifest.media
         *earlier, last = turns
-        check_kinds(specs, [kind_of(item) for item in last.media])
+        check_kinds(specs, last.media)
         if specs.audio is None or not lacks_instruction(last):
             if translate_to is not None:
                 raise MMExportError("a language to translate to needs audio, and no prompt")

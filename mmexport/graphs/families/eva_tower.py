@@ -65,7 +65,9 @@ class VisionConfig(BaseModel):
         embed = BandEmbed(shape, side, self.patch_size)
         return [
             Step("embed", embed, EMBED, f"{root}.patch_embedding."),
-            *encoder_steps(PostNormLayer(shape), LAYER, f"{root}.transformer.layers"),
+            *encoder_steps(
+                [PostNormLayer(shape)] * shape.layers, LAYER, f"{root}.transformer.layers"
+            ),
             Step("head", projector, PROJECTOR, f"{root}."),
         ]
 

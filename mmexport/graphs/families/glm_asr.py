@@ -201,6 +201,6 @@ def _tower_steps(
     embed = FrameEmbed(shape, spec.mel_bins, spec.window_samples // spec.hop)
     return [
         Step("embed", embed, {"first": "conv1", "second": "conv2"}, f"{root}."),
-        *encoder_steps(EncoderLayer(shape), layer_names, f"{root}.layers"),
+        *encoder_steps([EncoderLayer(shape)] * shape.layers, layer_names, f"{root}.layers"),
         Step("head", RowJoiner(shape, tokens, joined, outputs, config.activation), head_names),
     ]

@@ -108,6 +108,7 @@ def define(checkpoint: CheckpointView) -> ModelDefinition:
         patches=side**2,
     )
     embed = TileEmbed(encoder, tile, vision.patch_size)
+    layers = [EncoderLayer(encoder)] * encoder.layers
     head = PixelShuffle(encoder, side, config.scale_factor, text.hidden_size)
     image = Tiles(
         pixels=processor.pixels,
@@ -122,7 +123,7 @@ def define(checkpoint: CheckpointView) -> ModelDefinition:
         family="idefics3",
         tower=[
             Step("embed", embed, TOWER_EMBED, f"{TOWER}.embeddings."),
-            *encoder_steps(EncoderLayer(encoder), TOWER_LAYER, f"{TOWER}.encoder.layers"),
+            *encoder_steps(layers, TOWER_LAYER, f"{TOWER}.encoder.layers"),
             Step("head", head, TOWER_HEAD),
         ],
         decoder=decoder_steps(text.shape, names),

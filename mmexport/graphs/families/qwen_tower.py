@@ -16,7 +16,7 @@ from mmexport.graphs.blocks import Names, Step
 from mmexport.graphs.families import image_processor
 from mmexport.graphs.families.definition import Json, parse, rotary_frequencies
 from mmexport.graphs.layers import Activation
-from mmexport.graphs.towers.encoder import EncoderLayer, EncoderShape
+from mmexport.graphs.towers.encoder import EncoderLayer, EncoderShape, encoder_steps
 from mmexport.graphs.towers.qwen import PatchEmbed, PatchMerger, WindowedLayer
 from mmexport.runtime.media.specs import Patches
 from mmexport.runtime.positions import Rotary
@@ -74,9 +74,8 @@ class VisionConfig(BaseModel):
         )
 
     def layers(self) -> tuple[list[EncoderLayer], Names]:
-        return [
-            EncoderLayer(self.encoder(int(self.embed_dim * self.mlp_ratio)))
-        ] * self.depth, LAYER
+        layer = EncoderLayer(self.encoder(int(self.embed_dim * self.mlp_ratio)))
+        return [layer] * self.depth, LAYER
 
     def steps(self, root: str, outputs: int) -> list[Step]:
         layers, names = self.layers()
@@ -85,10 +84,7 @@ class VisionConfig(BaseModel):
         merger = PatchMerger(shape, self.spatial_merge_size**2, outputs)
         return [
             Step("embed", embed, {"patch": f"{root}.patch_embed.proj"}),
-            *(
-                Step(f"layers.{index}", layer, names, f"{root}.blocks.{index}.")
-                for index, layer in enumerate(layers)
-            ),
+            *encoder_steps(layers, names, f"{root}.blocks"),
             Step("head", merger, MERGER, f"{root}.merger."),
         ]
 

@@ -1,5 +1,6 @@
 """The encoder layers that towers share."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -75,5 +76,5 @@ class EncoderLayer(Block):
         return ops.attention(query, key, value, self.shape.heads)
 
 
-def encoder_steps(layer: EncoderLayer, names: Names, root: str) -> list[Step]:
-    return [Step(f"layers.{n}", layer, names, f"{root}.{n}.") for n in range(layer.shape.layers)]
+def encoder_steps(layers: Sequence[EncoderLayer], names: Names, root: str) -> list[Step]:
+    return [Step(f"layers.{n}", layer, names, f"{root}.{n}.") for n, layer in enumerate(layers)]

@@ -136,8 +136,8 @@ class Precomputed(PlannedMedia):
 
     def _lay_out(self, spec: ImageSpec, item: Embedded) -> None:
         if isinstance(spec, Square):
-            self.grid = (1, 1, spec.tokens_of(spec.side))
-            self.resized_size = (spec.side * spec.token_edge,) * 2
+            self.grid = (1, 1, spec.tokens)
+            self.resized_size = spec.size
         elif isinstance(spec, Tiles):
             rows, columns = _required(item, "tile_grid", item.tile_grid, least=0)
             self.tile_grid = (rows, columns) if rows * columns else (0, 0)

@@ -32,7 +32,8 @@ def kind_of(item: Media) -> Kind:
     return "audio" if isinstance(item, Recording) else "image"
 
 
-def check_kinds(specs: MediaSpecs, kinds: Sequence[Kind]) -> None:
+def check_kinds(specs: MediaSpecs, items: Sequence[Media]) -> None:
+    kinds = [kind_of(item) for item in items]
     for kind in kinds:
         if kind not in specs.kinds:
             raise MMExportError(
@@ -55,7 +56,7 @@ def plan_media(
     specs: MediaSpecs, items: Sequence[Media], width: int, max_context: int
 ) -> list[PlannedMedia]:
     """`width` is that of the decoder's rows."""
-    check_kinds(specs, [kind_of(item) for item in items])
+    check_kinds(specs, items)
     planned: dict[int, PlannedMedia] = {}
     for index, item in enumerate(items):
         if isinstance(item, Embedded):

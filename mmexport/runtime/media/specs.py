@@ -66,6 +66,14 @@ class Square(Record):
     token_edge: PositiveInt
     markers: tuple[str, str] | None = None  # the added rows' tokens, if not the placeholder
 
+    @property
+    def size(self) -> tuple[int, int]:
+        return (self.side * self.token_edge,) * 2
+
+    @property
+    def tokens(self) -> int:
+        return self.tokens_of(self.side)
+
     def tokens_of(self, bands: int) -> int:
         """A band is one row of tokens."""
         return bands * self.side + 2

@@ -11,8 +11,8 @@ from mmexport.runtime.media.specs import Square
 class SquareImage(PlannedMedia):
     def __init__(self, spec: Square, image: Image.Image) -> None:
         self._spec, self._image = spec, image
-        self.grid = (1, 1, spec.tokens_of(spec.side))
-        self.resized_size = (spec.side * spec.token_edge,) * 2
+        self.grid = (1, 1, spec.tokens)
+        self.resized_size = spec.size
 
     def tower_batches(self, most: int) -> Iterator[TowerInputs]:
         spec = self._spec
