@@ -47,9 +47,9 @@ def _resize_along(image: Image.Image, axis: int, length: int, resample: int) -> 
     return result
 
 
-def normalise(image: Image.Image, pixels: Pixels) -> Array:
+def normalise(image: Image.Image, pixels: Pixels, out: Array | None = None) -> Array:
     """[3, height, width] fp32, by a table of each channel's 256 possible values."""
-    planes = np.empty((3, image.height, image.width), np.float32)
+    planes = np.empty((3, image.height, image.width), np.float32) if out is None else out
     for plane, band, table in zip(planes, image.split(), _tables(pixels), strict=True):
         table.take(np.asarray(band), out=plane, mode="wrap")  # "raise" would buffer the output
     return planes

@@ -6,9 +6,11 @@ from collections.abc import Iterator
 import numpy as np
 from PIL import Image
 
+from mmexport.runtime.backends.memory import Array
 from mmexport.runtime.media.pixels import Size, normalise, resize
 from mmexport.runtime.media.planned import PlannedMedia, TowerInputs, pixels_of
 from mmexport.runtime.media.specs import Tiles
+from mmexport.runtime.media.threads import in_parallel, shares_of
 
 
 def max_tiles(spec: Tiles) -> int:
@@ -67,10 +69,21 @@ class TiledImage(PlannedMedia):
         tile, pixels = self._spec.tile_size, self._spec.pixels
         # Resizing twice is slower than once, but it is what the models were trained on.
         whole = resize(resize(self._image, self._scaled_size, pixels), self.resized_size, pixels)
-        tiles = [
-            whole.crop((column * tile, row * tile, (column + 1) * tile, (row + 1) * tile))
-            for row, column in np.ndindex(self.tile_grid)
-        ]
-        tiles.append(resize(whole, (tile, tile), pixels))
+        tiles = [(whole, column * tile, row * tile) for row, column in np.ndindex(self.tile_grid)]
+        tiles.append((resize(whole, (tile, tile), pixels), 0, 0))
         for first in range(0, len(tiles), most):
-            yield {"pixels": np.stack([normalise(each, pixels) for each in tiles[first:][:most]])}
+            yield {"pixels": self._normalised(tiles[first:][:most])}
+
+    def _normalised(self, tiles: list[tuple[Image.Image, int, int]]) -> Array:
+        """Each tile is given by its image, and its left and top edges there."""
+        side = self._spec.tile_size
+        batch = np.empty((len(tiles), 3, side, side), np.float32)
+
+        def fill(share: range) -> None:
+            for index in share:
+                image, left, top = tiles[index]
+                tile = image.crop((left, top, left + side, top + side))
+                normalise(tile, self._spec.pixels, batch[index])
+
+        in_parallel(fill, shares_of(len(tiles), len(tiles) * side**2))
+        return batch
