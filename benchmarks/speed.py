@@ -28,6 +28,7 @@ CPU = Chosen(Target.CPU, Target.CPU, (0,))
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=MODELS, default=SMOLVLM, help="others: random weights")
+    parser.add_argument("--scheme", action="append", choices=SCHEMES, help="default: both")
     parser.add_argument("--runs", type=int, default=9, help="timed, after one warm-up")
     parser.add_argument("--llama-cpp", nargs=3, metavar=("MTMD_CLI", "MODEL.gguf", "MMPROJ.gguf"))
     parser.add_argument("--chart", type=Path, help="an SVG file to draw")
@@ -60,13 +61,13 @@ def measure(options, folder):
     """Prints a table, and returns each side's timing."""
     source, limits, samples, messages = prepare(options.model, folder)
     progress, timings = partial(print, file=sys.stderr), {}
-    for scheme in SCHEMES:
+    for scheme in options.scheme or SCHEMES:
         if not (path := folder / f"{options.model} {scheme}").exists():
             quantize = ["--quantize", scheme, "--calibration", samples] * (scheme != "fp32")
             run = mmexport("build", source, "-o", path, "--target", "cpu", *limits, *quantize)
             print(f"building {scheme}: {run.seconds:.0f} s, {run.peak_gb:.1f} GB", flush=True)
     print(f"\n| | {' | '.join(RATIOS)} | share of bandwidth |\n{'|---' * 6}|".replace("_", " "))
-    for scheme in SCHEMES:
+    for scheme in options.scheme or SCHEMES:
         bundle, peers = Bundle.open(folder / f"{options.model} {scheme}"), {}
         if options.llama_cpp and scheme != "fp32":
             peers["llama.cpp"] = llama_cpp.contender(*options.llama_cpp, CAT, PROMPT, NEW_TOKENS)

@@ -114,6 +114,7 @@ class Export(Record):
     """Where a component's weights, portable graph and probe came from."""
 
     key: str = ""  # a digest of all that they were made from
+    # Known before the manifest's own: a later build reuses these files, and engines, by them.
     digests: dict[FileName, str] = Field(default_factory=dict)
     rounding_error: float = 0  # how far torch strays on the probe, computing in 16 bits
     quantization: Quantization | None = None
