@@ -38,7 +38,7 @@ def scaled_input(
     def error(factors: Tensor | None) -> float:
         factors = torch.ones_like(full) if factors is None else factors
         restored = round_plainly(tried / factors[:, None], "int8", dtype).restored(len(weight))
-        return spread(rounded_in_blocks(rows * factors) @ restored, exact)
+        return spread(rounded_in_blocks(rows * factors, "int8") @ restored, exact)
 
     best = min([None, as_stored(full.sqrt(), dtype), as_stored(full, dtype)], key=error)
     return None if best is None else InputRounding("int8", None, best)

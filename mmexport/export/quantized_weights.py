@@ -106,4 +106,4 @@ def _part(store: WeightStore, name: str, part: str) -> Tensor | None:
 
 
 def _in_kernel(rounding: InputRounding, x: Tensor) -> Tensor:
-    return rounded_in_blocks(rounding.clipped(x))
+    return rounded_in_blocks(rounding.clipped(x), rounding.kind)

@@ -14,7 +14,7 @@ from mmexport.runtime.bundle import Bundle
 from mmexport.runtime.choices import Target
 from mmexport.runtime.components import Component, Port, Stage
 from mmexport.runtime.errors import MMExportError
-from mmexport.runtime.quality import BLOCK
+from mmexport.runtime.quality import KERNEL_BLOCK
 
 # ONNX's own type numbers, since ONNX Runtime knows no numpy type for bfloat16.
 _ELEMENT_TYPES = {"float32": 1, "int32": 6, "bool": 9, "float16": 10, "bfloat16": 16}
@@ -122,5 +122,5 @@ class OrtBackend(Backend):
         # 4 rounds each row to int8 in blocks, and 1 computes in fp32.
         accuracy = "4" if self.rounds_inputs else "1"
         options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", accuracy)
-        options.add_session_config_entry("session.qdq_matmulnbits_block_size", str(BLOCK))
+        options.add_session_config_entry("session.qdq_matmulnbits_block_size", str(KERNEL_BLOCK))
         return options
