@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from benchmarks.meters import decode_rate, now
+from benchmarks.resident_backend import ResidentBackend
 from mmexport.export.ceilings import bytes_per_token
 from mmexport.export.compare import check_graphs
 from mmexport.export.limits import WantedLimits
@@ -15,7 +16,6 @@ from mmexport.export.planning import plan_manifest, read_source
 from mmexport.export.reference import Reference
 from mmexport.export.sample import request_or_sample, sample_image
 from mmexport.export.weight_layout import pieces_of
-from mmexport.graphs.resident_backend import ResidentBackend
 from mmexport.graphs.torch_execution import torch_dtype
 from mmexport.runtime.backends.cuda_memory import CudaMemory
 from mmexport.runtime.backends.memory import HOST

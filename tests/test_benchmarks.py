@@ -2,8 +2,7 @@
 
 import json
 
-from benchmarks import gpu, host, soak
-from mmexport.graphs import resident_backend
+from benchmarks import gpu, host, resident_backend, soak
 from tests.stand_ins.idle import IdleCuda
 
 TOY = ["--toy", "--runs", "1", "--new-tokens", "3"]
