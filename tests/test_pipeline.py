@@ -181,3 +181,36 @@ def test_running_imports_no_build_library(bundle):
     modules = set(output.decode().split())
     assert "mmexport.runtime.decoder" in modules
     assert not modules & {"torch", "transformers", "onnx", "onnx_ir", "polygraphy"}
+
+
+ONE_CORE_THEN_A_FORK = """
+import os, signal, sys
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+from mmexport import MMExportError, Pipeline
+pipeline, question = Pipeline(sys.argv[1], target="cpu"), [{"role": "user", "content": "Say."}]
+pipeline.generate(question, max_new_tokens=2)
+threads = map(int, os.listdir("/proc/self/task"))
+print(len(set().union(*map(os.sched_getaffinity, threads))), "core", flush=True)
+if os.fork() == 0:
+    signal.alarm(30)
+    try:
+        pipeline.generate(question)
+    except MMExportError as error:
+        print(error, flush=True)
+    os._exit(0)
+os.wait()
+"""
+
+
+def test_a_pipeline_keeps_to_its_cores_and_its_process(bundle):
+    command = [sys.executable, "-c", ONE_CORE_THEN_A_FORK, bundle("qwen2_vl").folder]
+    cores, refusal = subprocess.check_output(command, text=True).splitlines()
+    assert cores == "1 core"
+    assert "load it in each process" in refusal
+
+
+def test_weights_that_link_to_another_folder_are_named(bundle, tmp_path):
+    folder = copy_of(bundle("qwen2_vl").folder, tmp_path)
+    (folder / "tower.weights").symlink_to((folder / "tower.weights").rename(tmp_path / "moved"))
+    with pytest.raises(MMExportError, match=r"tower.weights links to another folder"):
+        Pipeline(folder, target="cpu")

@@ -101,8 +101,8 @@ def test_the_cpu_runs_every_matmul_on_an_integer_kernel(
     quantized, tmp_path, scheme, kernel, precision
 ):
     class Saving(OrtBackend):
-        def session_options(self, bundle):
-            options = super().session_options(bundle)
+        def session_options(self, *arguments):
+            options = super().session_options(*arguments)
             options.optimized_model_filepath = str(tmp_path / "optimised.onnx")
             return options
 
@@ -121,7 +121,7 @@ def test_a_tied_head_runs_on_an_integer_kernel_too(tmp_path):
     source = Source(model=str(checkpoints.qwen2_vl(tmp_path / "tied", tied=True)))
     wanted = BuildOptions([Target.CPU], quantization=WantedQuantization(Scheme.INT8))
     built, _ = build(source, tmp_path / "bundle", wanted, print)
-    options = OrtBackend(Target.CPU).session_options(built)
+    options = OrtBackend(Target.CPU).session_options(built, built.manifest.decoder)
     options.optimized_model_filepath = str(tmp_path / "optimised.onnx")
     onnxruntime.InferenceSession(built.file("decoder.cpu.onnx"), options)
     assert "DequantizeLinear" not in {n.op_type for n in ir.load(tmp_path / "optimised.onnx").graph}
@@ -171,9 +171,9 @@ def test_the_primitive_lowering_has_weight_only_matmuls_in_int4_blocks_alone(
 
 
 @pytest.mark.parametrize("target", [Target.CUDA, RTX])
-def test_the_gpu_executors_take_a_quantised_bundle(quantized, checkpoint, stand_in_gpu, target):
+def test_the_gpu_executors_take_a_quantised_bundle(quantized, checkpoint, request, target):
     built = quantized("qwen2_vl", "w8a8")
-    stand_in_gpu.accept_engines_of(built)
+    request.getfixturevalue("stand_in_gpu").accept_engines_of(built)
     model = load_model(built, Chosen(target, target, (0,)))
     assert distance_from_source(model, checkpoint, "qwen2_vl") < TOLERANCES["w8a8"]
 

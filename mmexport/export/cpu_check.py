@@ -51,7 +51,7 @@ class CpuCheckBackend(OrtBackend):
         if bundle.manifest.precision != Precision.BF16 and not is_large:
             return super().load(bundle, component, stage)
         graph = bundle.file(stage.graph)
-        model, open_session = ir.load(graph), partial(self.open_session, bundle, graph)
+        model, open_session = ir.load(graph), partial(self.open_session, bundle, component, graph)
         widen_bf16(model)
         if is_large:
             return SegmentedProgram(model, SEGMENT_BYTES, open_session)
@@ -61,8 +61,8 @@ class CpuCheckBackend(OrtBackend):
     def dtype_of(self, port: Port) -> np.dtype[Any]:
         return np.dtype(port.dtype.replace("bfloat16", "float32"))
 
-    def session_options(self, bundle: Bundle) -> Any:
-        options = super().session_options(bundle)
+    def session_options(self, bundle: Bundle, component: Component) -> Any:
+        options = super().session_options(bundle, component)
         # Folding, prepacking or the default order would hold an fp32 copy of every weight at once.
         options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
         options.enable_mem_pattern = False

@@ -15,6 +15,7 @@ from mmexport.export.qdq import FACTORS, INPUT_SCALE, SCALES
 from mmexport.export.weights import WeightStore
 from mmexport.graphs.blocks import Step, Weight, weights_of
 from mmexport.graphs.torch_backend import PIECE, InputChanges, WeightReader
+from mmexport.runtime.choices import Scheme
 
 _TYPES: dict[Kind, ir.DataType] = {
     "int8": ir.DataType.INT8,
@@ -84,9 +85,12 @@ def _restored(store: WeightStore, weight: Weight, dtype: torch.dtype) -> Iterato
 
 
 def input_changes(
-    store: WeightStore, rounds: Literal["none", "graph", "all"], step: Step
+    store: WeightStore, rounds: Literal["none", "graph"] | Scheme, step: Step
 ) -> InputChanges:
-    """Which inputs are rounded: those that the graph rounds are clipped in any case."""
+    """`rounds` is which inputs: none, the graph's, or also those that a scheme's kernels round.
+
+    Those that the graph rounds are clipped in any case.
+    """
     changes: InputChanges = {}
     for parameter, weight in step.weights.items():
         if weight.layout != "transposed" or f"{weight.name}/{SCALES}" not in store.tensors:
@@ -94,8 +98,8 @@ def input_changes(
         scale, factors = (_part(store, weight.name, part) for part in (INPUT_SCALE, FACTORS))
         rounding = InputRounding(_KINDS[store.tensors[weight.name].dtype], scale, factors)
         change = rounding.clipped if rounds == "none" else rounding.rounded
-        if rounds == "all" and scale is None:
-            changes[parameter.removesuffix(".weight")] = partial(_in_kernel, rounding)
+        if isinstance(rounds, Scheme) and scale is None:
+            changes[parameter.removesuffix(".weight")] = partial(_in_kernel, rounding, rounds)
         else:
             changes[parameter.removesuffix(".weight")] = change
     return changes
@@ -105,5 +109,5 @@ def _part(store: WeightStore, name: str, part: str) -> Tensor | None:
     return store.named(f"{name}/{part}") if f"{name}/{part}" in store.tensors else None
 
 
-def _in_kernel(rounding: InputRounding, x: Tensor) -> Tensor:
-    return rounded_in_blocks(rounding.clipped(x), rounding.kind)
+def _in_kernel(rounding: InputRounding, scheme: Scheme, x: Tensor) -> Tensor:
+    return rounded_in_blocks(rounding.clipped(x), scheme)

@@ -1,6 +1,7 @@
 """The one thread that runs a model's graphs."""
 
 import logging
+import os
 import threading
 import weakref
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import ParamSpec, TypeVar
 
-from mmexport.runtime.errors import as_fault
+from mmexport.runtime.errors import MMExportError, as_fault
 
 Arguments = ParamSpec("Arguments")
 Value = TypeVar("Value")
@@ -25,6 +26,7 @@ class Loop:
         self._tasks: SimpleQueue[Task | None] = SimpleQueue()
         thread = threading.Thread(target=_run, args=[self._tasks], name="mmexport", daemon=True)
         thread.start()
+        self._process = os.getpid()
         # Also at exit, when a thread that is still inside a graph would crash the interpreter.
         weakref.finalize(self, _stop, self._tasks, thread)
 
@@ -38,6 +40,8 @@ class Loop:
         **kwargs: Arguments.kwargs,
     ) -> Value:
         """From another thread, which waits for the result."""
+        if os.getpid() != self._process:  # a forked child has none of its parent's threads
+            raise MMExportError("this bundle was loaded before a fork: load it in each process")
         outcome: Future[Value] = Future()
         self.post(partial(_settle, outcome, partial(function, *args, **kwargs)))
         return outcome.result()

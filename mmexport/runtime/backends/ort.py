@@ -1,6 +1,8 @@
 """ONNX Runtime with IO binding. `cpu` and `cuda` differ only in provider and memory."""
 
+import os
 from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -14,7 +16,8 @@ from mmexport.runtime.bundle import Bundle
 from mmexport.runtime.choices import Target
 from mmexport.runtime.components import Component, Port, Stage
 from mmexport.runtime.errors import MMExportError
-from mmexport.runtime.quality import KERNEL_BLOCK
+from mmexport.runtime.media.threads import compute_threads, usable_cores
+from mmexport.runtime.quality import kernel_block
 
 # ONNX's own type numbers, since ONNX Runtime knows no numpy type for bfloat16.
 _ELEMENT_TYPES = {"float32": 1, "int32": 6, "bool": 9, "float16": 10, "bfloat16": 16}
@@ -30,6 +33,14 @@ def attach(bind: Any, name: str, tensor: Tensor) -> None:
 def _on_device(memory: Memory) -> AbstractContextManager[None]:
     """ONNX Runtime makes its GPU the thread's current one, and does not put the old one back."""
     return memory.cuda.current() if isinstance(memory, CudaMemory) else nullcontext()
+
+
+def _check_is_beside(weights: Path, graph: Path) -> None:
+    if weights.resolve().parent not in (graph.parent.resolve(), graph.resolve().parent):
+        raise MMExportError(
+            f"{weights} links to another folder, which ONNX Runtime does not allow: copy the "
+            "file here, or link the whole bundle"
+        )
 
 
 class OrtExecution(Execution):
@@ -96,14 +107,22 @@ class OrtBackend(Backend):
         return component.targets[self.target]
 
     def load(self, bundle: Bundle, component: Component, stage: Stage) -> Program:
-        for name in filter(None, (component.weights, stage.own_weights)):
-            bundle.file(name)
         graph = bundle.file(stage.graph)
-        session = self.open_session(bundle, graph, str(graph))
+        weights = list(filter(None, (component.weights, stage.own_weights)))
+        for name in weights:
+            _check_is_beside(bundle.whole_file(name), graph)
+        with ThreadPoolExecutor(1) as thread:  # hashing a new copy takes as long as loading it
+            hashed = thread.map(bundle.file, weights)
+            try:
+                session = self.open_session(bundle, component, graph, str(graph))
+            finally:
+                list(hashed)
         return OrtProgram(session, self.memory, stage)
 
-    def open_session(self, bundle: Bundle, graph: Path, model: str | bytes) -> Any:
-        options = self.session_options(bundle)
+    def open_session(
+        self, bundle: Bundle, component: Component, graph: Path, model: str | bytes
+    ) -> Any:
+        options = self.session_options(bundle, component)
         try:
             with _on_device(self.memory):
                 session = ort.InferenceSession(model, options, providers=self._providers)
@@ -114,13 +133,16 @@ class OrtBackend(Backend):
             raise MMExportError(f"ONNX Runtime could not start {provider}: its log above says why")
         return session
 
-    def session_options(self, bundle: Bundle) -> Any:
+    def session_options(self, bundle: Bundle, component: Component) -> Any:
         options = ort.SessionOptions()
         options.log_severity_level = 3
+        if usable_cores() != os.cpu_count():  # or it would pin threads to the other cores too
+            options.intra_op_num_threads = compute_threads()
         # Each session has its own threads: an idle tower's would spin on the decoder's cores.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         # 4 rounds each row to int8 in blocks, and 1 computes in fp32.
         accuracy = "4" if self.rounds_inputs else "1"
         options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", accuracy)
-        options.add_session_config_entry("session.qdq_matmulnbits_block_size", str(KERNEL_BLOCK))
+        block = kernel_block(component.scheme)
+        options.add_session_config_entry("session.qdq_matmulnbits_block_size", str(block))
         return options

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+import psutil
+
 Part = TypeVar("Part")
 Value = TypeVar("Value")
 MOST_THREADS = 8  # beyond these, memory is what they wait for
@@ -13,6 +15,11 @@ LEAST_PIXELS = 1 << 18  # that are worth a thread
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def compute_threads() -> int:
+    """Matmuls gain nothing from a core's second thread."""
+    return min(usable_cores(), psutil.cpu_count(logical=False) or usable_cores())
 
 
 def shares_of(count: int, pixels: int) -> list[range]:
