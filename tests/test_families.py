@@ -53,7 +53,7 @@ def test_the_runtime_names_no_family():
         ("glm4v", [CAT, ROCKET], "has 2 images, and this model takes only 1"),
         ("cogvlm2", [CAT, ROCKET], "has 2 images, and this model takes only 1"),
         ("idefics3", [{"video": [CAT]}], "takes no video, only text and image input"),
-        ("qwen2_vl", [{"audio": speech(1)}], "takes no audio, only text and image and video"),
+        ("qwen2_vl", [{"audio": speech(1)}], "takes no audio, only text, image and video"),
         ("glm_asr", [CAT], "takes no image, only text and audio input"),
         ("ming_image", [{"video": [CAT]}], "takes no video"),
     ],
@@ -92,6 +92,7 @@ def test_no_control_token_can_be_typed(load, family):
             {"llm_config": {"model_type": "bailing_moe_v3"}},
             "bailing_moe_v3 is not",
         ),
+        ("cogvlm2", "config.json", {"vocab_size": 32000}, "the first CogVLM"),
         ("ming_image", "mlp/config.json", {"selected_hidden_states_layers": [5]}, "state 5 of 4"),
         (
             "tarsier2",

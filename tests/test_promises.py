@@ -14,9 +14,12 @@ from mmexport.export.options import BuildOptions
 from mmexport.export.rebuild import rebuild
 from mmexport.runtime.bundle import Bundle
 from mmexport.runtime.choices import Lowering, Precision, Scheme, Target
+from mmexport.runtime.manifest import Manifest
+from mmexport.runtime.messages import read_messages
 from mmexport.runtime.sampling import Settings
-from mmexport.runtime.serving import http_server
+from mmexport.runtime.serving import http_server, metrics
 from mmexport.runtime.serving.triton_ports import ports_of
+from mmexport.runtime.template import ChatTemplate, load_tokenizer
 from tests.support import CAT, ask, copy_of, edit_json, photo
 from tests.test_quantization import on_cpu
 
@@ -36,6 +39,36 @@ def test_a_bundle_of_a_newer_format_says_so(tmp_path):
     edit_json(folder / "manifest.json", lambda fields: fields.update(format_version=99, new=1))
     with pytest.raises(mmexport.MMExportError, match=r"format 99, .* upgrade mmexport"):
         Pipeline(folder)
+
+
+def test_a_later_releases_field_asks_for_an_upgrade(tmp_path):
+    folder = copy_of(RELEASED / "format-1", tmp_path)
+    edit_json(folder / "manifest.json", lambda fields: fields.update(mmexport_version="9.0", new=1))
+    with pytest.raises(mmexport.MMExportError, match=r"from mmexport 9.0, .* upgrade mmexport"):
+        Pipeline(folder)
+
+
+def test_the_order_of_a_manifests_keys_means_nothing(bundle):
+    manifest = bundle("cogvlm2").manifest
+    again = Manifest.model_validate_json(json.dumps(manifest.model_dump(), sort_keys=True))
+    assert list(again.decoder.profiles) == ["prefill", "decode"]
+    turns = read_messages(ask("Hello"))
+    tokenizer = load_tokenizer(bundle("cogvlm2").file("tokenizer.json"))
+    first, second = (ChatTemplate(each.prompt, tokenizer) for each in (manifest, again))
+    assert second.render(turns) == first.render(turns) != first.render(turns, "base")
+
+
+def manifest_fields():
+    schema = Manifest.model_json_schema()
+    for name, each in {"Manifest": schema, **schema["$defs"]}.items():
+        required = each.get("required", [])
+        own = [field + "?" * (field not in required) for field in each.get("properties", {})]
+        yield f"{name}: {' '.join(own or each['enum'])}"
+
+
+def test_the_manifests_fields_are_those_on_record():
+    """Also those that the released bundle lacks. Within a format, only optional ones are added."""
+    assert list(manifest_fields()) == (RELEASED / "format-1.txt").read_text().splitlines()
 
 
 def python_names():
@@ -63,6 +96,7 @@ def members_of(kind):
 def flags():
     group = typer.main.get_command(cli.app)
     for name, command in {"mmexport": group, **group.commands}.items():
+        yield name
         for each in command.params:
             yield " ".join([name, *each.opts, *["required"] * each.required])
     for kind in (Target, Precision, Scheme, Lowering):
@@ -73,6 +107,8 @@ def routes(bundle):
     model = on_cpu(Bundle.open(RELEASED / "format-1"), Target.CPU)
     for route in http_server.create_app(model, "model", None, 1).routes:
         yield f"{' '.join(sorted(route.methods))} {route.path}"
+    names = metrics.REQUESTS[0], *metrics.COUNTERS, *metrics.GAUGES, *metrics.HISTOGRAMS
+    yield f"metrics: {' '.join(names)}"
     for family in ("qwen2_vl", "ming_image"):
         for side, ports in zip(("in", "out"), ports_of(bundle(family).manifest), strict=True):
             yield from (f"triton {family} {side} {port.name} {port.data_type}" for port in ports)

@@ -43,6 +43,7 @@ class TextAssets:
         prompt = PromptSpec(
             templates=dict(definition.templates)
             or {"chat": _without_training_tags(_chat_template(checkpoint))},
+            default_template=definition.default_template,
             variables=named | {f"{kind}_token": token for kind, token in placeholders.items()},
             takes_strings=True,
             placeholders=placeholders,
@@ -91,7 +92,10 @@ def _require_vocabulary(folder: Path, *forms: list[str]) -> list[str]:
 def _copy_tokenizer(checkpoint: Checkpoint, copy: Path) -> None:
     """transformers fails on a byte order mark, and takes a broken link for an absent file."""
     forms = ["tokenizer.json"], SLOW_TOKENIZER_FILES, ["tokenizer.model"]
-    for name in (*_TOKENIZER_SETTINGS, *_require_vocabulary(checkpoint.folder, *forms)):
+    names = [*_TOKENIZER_SETTINGS, *_require_vocabulary(checkpoint.folder, *forms)]
+    if "merges.txt" in names and checkpoint.json("tokenizer_config.json").get("tokenizer_class"):
+        names.remove("config.json")  # Tarsier2's would choose a class that cannot convert them
+    for name in names:
         if not name.endswith(".json"):
             shutil.copyfile(checkpoint.folder / name, copy / name)
         elif fields := checkpoint.json(name):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from mmexport import __version__
 from mmexport.runtime.choices import Target
 from mmexport.runtime.components import Component
 from mmexport.runtime.digests import digest_of, holds
@@ -42,15 +43,23 @@ class Bundle:
         file = folder / MANIFEST_FILE
         try:
             fields = json.loads(file.read_bytes())
-            version = fields.get("format_version") if isinstance(fields, dict) else None
-            if isinstance(version, int) and version > FORMAT_VERSION:
-                raise MMExportError(
-                    f"{path} has bundle format {version}, this mmexport reads format "
-                    f"{FORMAT_VERSION}: upgrade mmexport"
-                )
-            return cls(folder, Manifest.model_validate(fields))
         except (ValueError, RecursionError) as error:
-            problem = first_problem(error) if isinstance(error, ValidationError) else error
+            raise MMExportError(f"{file} is damaged ({error}): rebuild the bundle") from error
+        known = fields if isinstance(fields, dict) else {}
+        if isinstance(version := known.get("format_version"), int) and version > FORMAT_VERSION:
+            raise MMExportError(
+                f"{path} has bundle format {version}, this mmexport reads format "
+                f"{FORMAT_VERSION}: upgrade mmexport"
+            )
+        try:
+            return cls(folder, Manifest.model_validate(fields))
+        except ValidationError as error:
+            problem, writer = first_problem(error), known.get("mmexport_version", __version__)
+            if writer != __version__ and error.errors()[0]["type"] != "missing":
+                raise MMExportError(
+                    f"{path} is from mmexport {writer}, and {__version__} cannot read it "
+                    f"({problem}): upgrade mmexport"
+                ) from error
             raise MMExportError(f"{file} is damaged ({problem}): rebuild the bundle") from error
 
     def file(self, name: str, afresh: bool = False) -> Path:

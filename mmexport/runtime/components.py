@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Literal
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveInt, field_validator
 
 from mmexport.runtime.choices import Lowering, Scheme, Target
 from mmexport.runtime.quality import Quantization
@@ -133,6 +133,12 @@ class Component(Ported):
     profiles: dict[str, Profile]  # in the order of the engine's optimisation profiles
     export: Export = Export()
     targets: dict[Target, tuple[Stage, ...]] = Field(default_factory=dict)
+
+    @field_validator("profiles")
+    @classmethod
+    def _decode_last(cls, profiles: dict[str, Profile]) -> dict[str, Profile]:
+        """Tools that rewrite JSON may sort its keys."""
+        return dict(sorted(profiles.items(), key=lambda each: each[0] == "decode"))
 
     @property
     def scheme(self) -> Scheme:

@@ -16,7 +16,8 @@ FORMAT_VERSION = 1
 
 
 class PromptSpec(Record):
-    templates: dict[str, str] = Field(min_length=1)  # by name; the first is the default
+    templates: dict[str, str] = Field(min_length=1)  # by name
+    default_template: str = "chat"
     variables: dict[str, str]  # bos_token and the like
     takes_strings: bool  # whether a template can render content that is not a list of parts
     placeholders: dict[Kind, str]

@@ -92,11 +92,12 @@ class ChatTemplate:
         return list(encoded.ids)
 
     def render(self, turns: Sequence[Turn], name: str | None = None) -> str:
-        if name is not None and name not in self._templates:
+        name = self._spec.default_template if name is None else name
+        if name not in self._templates:
             raise MMExportError(
                 f"this model has no template {name!r}, only {', '.join(self._templates)}"
             )
-        template = self._templates[name or next(iter(self._templates))]
+        template = self._templates[name]
         messages = [{"role": turn.role, "content": self._content(turn)} for turn in turns]
         try:
             return template.render(

@@ -20,6 +20,7 @@ from mmexport.graphs.families.definition import (
 )
 from mmexport.graphs.families.eva_tower import VisionConfig
 from mmexport.graphs.families.rope import PlainRope, read_rope
+from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.positions import Positions, Rotary
 
 NAME = "CogVLM2"
@@ -40,6 +41,8 @@ _DIALOGUE = (
     "{% for turn in messages %}{% if turn.role == 'user' %}Question: {{ text(turn) }} CUE"
     "{% else %}{{ ' ' + text(turn) + '\n' }}{% endif %}{% endfor %}"
 )
+PLACEHOLDER = 128002  # the authors' code has it, whatever the config's pad token is
+VICUNA_VOCABULARY = 32000
 TEMPLATES = {
     "chat": _START + _DIALOGUE.replace("CUE", "Answer:"),
     "vqa": _START + _DIALOGUE.replace("CUE", "Short answer:"),
@@ -55,7 +58,7 @@ class Config(llama.LlamaConfig):
     max_position_embeddings: PositiveInt = 8192
     rms_norm_eps: PositiveFloat = 1e-5
     template_version: Literal["chat", "vqa", "base"] = "chat"
-    pad_token_id: int = 128002
+    pad_token_id: int = PLACEHOLDER
 
 
 class FixedRope(PlainRope):
@@ -65,7 +68,10 @@ class FixedRope(PlainRope):
 
 
 def recognises(config: Json) -> bool:
-    return config.get("architectures") == ["CogVLMForCausalLM"]
+    is_cogvlm = config.get("architectures") == ["CogVLMForCausalLM"]
+    if is_cogvlm and config.get("vocab_size") == VICUNA_VOCABULARY:
+        raise MMExportError("this is the first CogVLM, which is not supported: use CogVLM2")
+    return is_cogvlm
 
 
 def _layer(expert: str) -> Names:
@@ -84,7 +90,7 @@ def define(checkpoint: CheckpointView) -> ModelDefinition:
     vision, shape = config.vision_config, config.shape
     names = replace(llama.decoder_names(checkpoint, config, ("model",)), layer=_layer("language"))
     frequencies = read_rope(FixedRope, checkpoint.config, "config.json").frequencies(shape.head_dim)
-    default = config.template_version
+    placeholder = PLACEHOLDER if config.vocab_size > PLACEHOLDER else config.pad_token_id
     return ModelDefinition(
         family="cogvlm2",
         tower=vision.steps("model.vision", vision.hidden_size, shape.inner, shape.width, divisor=1),
@@ -94,8 +100,9 @@ def define(checkpoint: CheckpointView) -> ModelDefinition:
         ),
         media=vision.media(),
         text=TextDefinition(
-            placeholders={"image": config.pad_token_id},
-            templates={default: TEMPLATES[default], **TEMPLATES},
+            placeholders={"image": placeholder},
+            templates=TEMPLATES,
+            default_template=config.template_version,
             tokenizer="plain",
         ),
         positions=Positions(rule="shared", rotary=Rotary.on_one_axis(frequencies)),

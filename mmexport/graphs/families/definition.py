@@ -51,8 +51,9 @@ class RankFile:
 @dataclass(frozen=True)
 class TextDefinition:
     placeholders: Mapping[Kind, int | str]  # ids or tokens; templates get them as `KIND_token`
-    # By name, the default first. With none, the checkpoint's chat template is used.
+    # By name. With none, the checkpoint's chat template is used.
     templates: Mapping[str, str] = field(default_factory=dict)
+    default_template: str = "chat"
     control_tokens: tuple[str, ...] = ()  # must exist, and stay text when a user types them
     visible_tokens: tuple[str, ...] = ()  # special tokens that are part of prompts and answers
     # `plain` reads tokenizer.json as it is, for a tokenizer class that transformers lacks.

@@ -36,8 +36,9 @@ def check_kinds(specs: MediaSpecs, items: Sequence[Media]) -> None:
     kinds = [kind_of(item) for item in items]
     for kind in kinds:
         if kind not in specs.kinds:
+            *others, last = "text", *specs.kinds
             raise MMExportError(
-                f"this model takes no {kind}, only text and {' and '.join(specs.kinds)} input"
+                f"this model takes no {kind}, only {', '.join(others)} and {last} input"
             )
     if specs.max_images is not None and (images := kinds.count("image")) > specs.max_images:
         raise MMExportError(
