@@ -305,6 +305,24 @@ def test_stop_strings_become_the_default(source):
     assert read(source).text.sampling.stop == ("END",)
 
 
+def test_end_tokens_that_the_generation_config_lacks_come_from_the_models(source):
+    (source / "generation_config.json").write_text('{"top_k": 3}')
+    setting("config", eos_token_id=[5, 7])(source)
+    assert read(source).text.sampling.end_token_ids == (5, 7)
+
+
+@pytest.mark.parametrize("family", ["qwen2_vl", "tarsier2"])
+def test_an_older_vocabulary_gives_the_same_tokens(checkpoint, tmp_path, family):
+    source, text = copy_of(checkpoint(family), tmp_path), "<|im_start|>Describe the picture"
+    setting("tokenizer_config", tokenizer_class="Qwen2Tokenizer")(source)
+    tokenizer = read(source).text.tokenizer
+    tokenizer.model.save(str(source))
+    added = {each.content: id_ for id_, each in tokenizer.get_added_tokens_decoder().items()}
+    setting("added_tokens", **added)(source)
+    (source / "tokenizer.json").unlink()
+    assert read(source).text.tokenizer.encode(text).ids == tokenizer.encode(text).ids
+
+
 class Hub(BaseHTTPRequestHandler):
     """Serves one folder as any repository. `failure` is a part of a path, a status and a code."""
 

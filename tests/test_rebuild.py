@@ -62,13 +62,15 @@ def test_a_device_without_torch_or_checkpoint_adds_engines_and_changes_limits(
     options = BuildOptions([Target.CPU], limits=WantedLimits(64, max_image_tokens=4))
     build(Source(model=str(source)), folder, options, print)
     shutil.rmtree(source)
-    (folder / "notes.txt").write_text("mine")
+    mine = [folder / name for name in ("notes.txt", "decoder.folded.onnx", "tower.my.engine")]
+    for path in mine:
+        path.write_text("mine")
     changes = ["--max-context", 200, "--max-batch", 2, "--max-image-tokens", 40, "--stages", 3]
     process = mmexport("build", folder, "--target", RTX, *changes, env=without_torch)
     assert "max-context 200, max-batch 2, max-image-tokens 40" in process.stdout, process.stderr
     assert "decoder probe, tensorrt-rtx graph on the CPU: passed" in process.stdout
     assert len(list(folder.glob("decoder.?.tensorrt-rtx.engine"))) == 3
-    assert (folder / "notes.txt").read_text() == "mine"
+    assert [path.read_text() for path in mine] == ["mine"] * 3
     assert list(tmp_path.glob(".*")) == []
     onnx.load(folder / "decoder.portable.onnx")  # which refuses weights that have a second name
     messages = ask("Say.", str(CAT))  # too long for the first limits

@@ -30,6 +30,7 @@ from tests.support import (
     mmexport,
     overwrite_weight,
 )
+from tests.test_checkpoints import with_boms
 
 
 def checks_against(folder, checkpoint):
@@ -53,6 +54,12 @@ def test_a_good_bundle_passes_every_stage(bundle, checkpoint, family):
     stages = ["tower probe, cpu", "decoder probe, cpu", "pixels", "prompt"]
     for stage in [*stages, "tower rows, cpu", "logits, cpu", "tokens, cpu"]:
         assert f"{stage}: passed" in process.stdout
+
+
+def test_a_source_with_byte_order_marks_is_compared_like_any_other(bundle, checkpoint, tmp_path):
+    with_boms(source := copy_of(checkpoint("qwen2_vl"), tmp_path))
+    verdicts = {check.verdict for check in checks_against(bundle("qwen2_vl").folder, source)}
+    assert verdicts == {Verdict.PASSED}
 
 
 def test_an_audio_bundle_passes_every_stage(bundle, checkpoint):

@@ -50,9 +50,12 @@ class UnusedFilters(BaseModel):
 
 def default_sampling(checkpoint: Checkpoint, defaults: Json, tokenizer_end: int | None) -> Sampling:
     fields = checkpoint.json(file := "generation_config.json")
+    text_config = given(checkpoint.config.get("text_config") or {})
+    of_model = {**defaults, **text_config, **given(checkpoint.config)}
     if not fields:  # transformers then takes them from the model's config
-        file, top_level = "config.json", given(checkpoint.config)
-        fields = {**defaults, **(checkpoint.config.get("text_config") or {}), **top_level}
+        file, fields = "config.json", of_model
+    if fields.get("eos_token_id") is None:  # the tokenizer knows only one of several
+        fields = {**fields, "eos_token_id": of_model.get("eos_token_id")}
     config = parse(GenerationConfig, fields, file)
     if config.do_sample:
         parse(UnusedFilters, fields, file)

@@ -1,8 +1,11 @@
 """The source model as transformers runs it: the independent side of `verify` and `bench`."""
 
 import time
+from codecs import BOM_UTF8
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -49,6 +52,39 @@ class _Clock(BaseStreamer):
         pass
 
 
+def _without_boms(folder: Path, copy: Path) -> Path:
+    """transformers fails on a byte order mark in a config, and puts a template's in the prompt."""
+    files = [*folder.glob("*.json"), *folder.glob("*.jinja")]
+    texts = {path.name: path.read_bytes() for path in files if path.is_file()}
+    if not any(text.startswith(BOM_UTF8) for text in texts.values()):
+        return folder
+    for path in folder.absolute().iterdir():
+        if path.name in texts:
+            (copy / path.name).write_bytes(texts[path.name].removeprefix(BOM_UTF8))
+        else:
+            (copy / path.name).symlink_to(path)
+    return copy
+
+
+def _load(folder: Path, manifest: Manifest, precision: Precision) -> tuple[Any, Any]:
+    """The processor and the model."""
+    safely: dict[str, Any] = {"trust_remote_code": False}
+    config = transformers.AutoConfig.from_pretrained(folder, **safely)
+    processor_class = without_video(PROCESSOR_MAPPING[type(config)])
+    pil = {"backend": "pil"} if manifest.media.image else {}
+    processor = processor_class.from_pretrained(folder, **pil, **safely)
+    model, loading = transformers.AutoModelForMultimodalLM.from_pretrained(
+        folder,
+        dtype=torch_dtype(precision.dtype),
+        use_safetensors=True,
+        output_loading_info=True,
+        **safely,
+    )
+    if missing := loading["missing_keys"]:  # it would fill them at random
+        raise ValueError(f"it finds no {min(missing)}")
+    return processor, model
+
+
 class Reference:
     def __init__(
         self,
@@ -70,21 +106,10 @@ class Reference:
             )
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-        safely: dict[str, Any] = {"trust_remote_code": False}
         try:
-            config = transformers.AutoConfig.from_pretrained(folder, **safely)
-            processor_class = without_video(PROCESSOR_MAPPING[type(config)])
-            pil = {"backend": "pil"} if manifest.media.image else {}
-            self._processor = processor_class.from_pretrained(folder, **pil, **safely)
-            model, loading = transformers.AutoModelForMultimodalLM.from_pretrained(
-                folder,
-                dtype=torch_dtype(precision.dtype),
-                use_safetensors=True,
-                output_loading_info=True,
-                **safely,
-            )
-            if missing := loading["missing_keys"]:  # it would fill them at random
-                raise ValueError(f"it finds no {min(missing)}")
+            with TemporaryDirectory() as copy:
+                readable = _without_boms(folder, Path(copy))
+                self._processor, model = _load(readable, manifest, precision)
         except Exception as error:  # it raises many types for a bad checkpoint
             reason = " ".join(str(error).split())[:300]
             raise MMExportError(f"transformers cannot load {source.model}: {reason}") from error

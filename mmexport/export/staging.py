@@ -19,12 +19,13 @@ from mmexport.export.locks import locked
 from mmexport.export.options import Progress
 from mmexport.runtime.bundle import is_bundle
 from mmexport.runtime.cache_folder import engine_cache_root
+from mmexport.runtime.choices import Target
 from mmexport.runtime.errors import MMExportError, ShortageError
 
 RESUMABLE_DAYS = 7
 _OURS = re.compile(
-    r"(manifest|tokenizer)\.json"
-    r"|(tower|decoder|media_decoder)\.([\w.-]+\.)?(weights|onnx|engine|probe\.safetensors)"
+    r"(manifest|tokenizer)\.json|(tower|decoder|media_decoder)\.(weights|portable\.onnx"
+    rf"|probe\.safetensors|(\d+\.)?({'|'.join(Target)})\.(weights|onnx|engine))"
 )
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 

@@ -64,7 +64,7 @@ def unbuildable_reason(target: Target) -> str | None:
         return reason
     if target == Target.TENSORRT_RTX:  # which builds without a GPU
         return None
-    if _numbers(version := builder_version(target)) < OLDEST_TENSORRT:
+    if version_numbers(version := builder_version(target)) < OLDEST_TENSORRT:
         return f"TensorRT {version} is installed, and 10.3 or later is needed"
     return cuda.missing_gpu_reason()
 
@@ -76,7 +76,7 @@ def builder_version(target: Target) -> str:
 def lowering_for(target: Target, wanted: Lowering | None) -> Lowering:
     """For the installed builder."""
     version, first = builder_version(target), _FIRST_NATIVE[target]
-    if _numbers(version) >= first:
+    if version_numbers(version) >= first:
         return wanted or Lowering.NATIVE
     if wanted == Lowering.NATIVE:
         raise MMExportError(
@@ -88,7 +88,7 @@ def lowering_for(target: Target, wanted: Lowering | None) -> Lowering:
 
 def largest_tensor(target: Target) -> float:
     """The values that the installed builder allows in one."""
-    is_old = target == Target.TENSORRT and _numbers(builder_version(target)) < (10, 10)
+    is_old = target == Target.TENSORRT and version_numbers(builder_version(target)) < (10, 10)
     return 2**31 - 1 if is_old else math.inf
 
 
@@ -145,7 +145,7 @@ def check_schemes(
             check_scheme(scheme, cuda.find_gpu(device))
 
 
-def _numbers(version: str) -> tuple[int, ...]:
+def version_numbers(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)))
 
 

@@ -7,6 +7,7 @@ from importlib.metadata import requires
 from pathlib import Path
 
 from mmexport.export.options import Progress
+from mmexport.export.targets import version_numbers
 from mmexport.runtime.cache_folder import replacing
 from mmexport.runtime.choices import Target
 from mmexport.runtime.serving.triton_folder import Contents
@@ -50,7 +51,7 @@ def requirements_for(
             lines.append(line)
     for target, version in builders.items():
         lines.append(f"{target}=={version}")
-        if target == Target.TENSORRT and _numbers(version) < _FIRST_FOR_CUDA_13:
+        if target == Target.TENSORRT and version_numbers(version) < _FIRST_FOR_CUDA_13:
             lines.append("cuda-bindings<13")
     return tuple(lines)
 
@@ -104,8 +105,9 @@ def _release(models: Sequence[Contents], progress: Progress) -> str:
     tensorrt = next(filter(None, (*natives, *(each.tensorrt for each in models))), None)
     if tensorrt is None or (not natives and any(each.native_tower for each in models)):
         return max(RELEASES.values())
-    nearest = max((each for each in RELEASES if each <= _numbers(tensorrt)), default=min(RELEASES))
-    if natives and nearest != _numbers(tensorrt):
+    wanted = version_numbers(tensorrt)[:3]
+    nearest = max((each for each in RELEASES if each <= wanted), default=min(RELEASES))
+    if natives and nearest != wanted:
         progress(
             f"note: no container is known to have TensorRT {tensorrt}, which the tower's engine "
             "needs: give docker build the RELEASE that has it, or rebuild the bundle in a container"
@@ -113,7 +115,3 @@ def _release(models: Sequence[Contents], progress: Progress) -> str:
     if other := next((each for each in natives if each != tensorrt), None):
         progress(f"note: the container has TensorRT {tensorrt}, and another tower needs {other}")
     return RELEASES[nearest]
-
-
-def _numbers(version: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", version)[:3]))

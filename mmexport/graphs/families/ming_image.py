@@ -116,7 +116,7 @@ class Config(BaseModel):
 
 class Conditioning(BaseModel):
     img_gen_scales: tuple[PositiveInt, ...] = Field(min_length=1)
-    selected_hidden_states_layers: tuple[NonNegativeInt, ...] = ()
+    selected_hidden_states_layers: tuple[NonNegativeInt, ...] = ()  # then only the last
     use_learnable_token_condition: Literal[True] = True
 
 
@@ -205,7 +205,7 @@ def _decoder_steps(
         shared_inner=text.moe_intermediate_size * text.num_shared_experts,
         scale=text.routed_scaling_factor,
     )
-    captured = conditioning.selected_hidden_states_layers or (5, 12, shape.layers)
+    captured = conditioning.selected_hidden_states_layers or (shape.layers,)
     if max(captured) > shape.layers:
         raise MMExportError(
             f"mlp/config.json selects hidden state {max(captured)} of {shape.layers} layers"
