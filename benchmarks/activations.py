@@ -20,6 +20,8 @@ SHRUNK = ("items", "patches", "tokens", "windows", "sequence", "context", "windo
 
 def quartered(profile, image):
     most = {a: math.ceil(each.max / 4) if a in SHRUNK else each.max for a, each in profile.items()}
+    if "patches" in profile and "bands" not in profile:
+        most["patches"] = most["tokens"] * profile["patches"].min
     if "bands" in profile:
         assert isinstance(image, Square)
         most |= {"bands": image.side // 4, **image.axes_of(image.side // 4)}

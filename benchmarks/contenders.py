@@ -9,6 +9,7 @@ import torch
 
 from benchmarks.meters import decode_rate, now
 from benchmarks.resident_backend import ResidentBackend
+from mmexport.export.bench import greedy_in_full
 from mmexport.export.ceilings import bytes_per_token
 from mmexport.export.compare import check_graphs
 from mmexport.export.limits import WantedLimits
@@ -29,7 +30,6 @@ from mmexport.runtime.media.planned import PlannedMedia
 from mmexport.runtime.messages import read_messages
 from mmexport.runtime.model import LoadedModel
 from mmexport.runtime.placement import Placement
-from mmexport.runtime.sampling import override
 
 IMAGE_SIZE, IMAGE_TOKENS, CONTEXT = (896, 896), 1280, 2048
 CHECKED_TOKENS = 8
@@ -111,10 +111,7 @@ class Ours:
         prompt = model.prompter(workload.turns)
         media = [Prepared(item, model.tower.max_items) for item in prompt.media]
         self._prompt = replace(prompt, media=media)
-        self._sampling = override(
-            model.manifest.sampling.model_copy(update={"end_token_ids": (), "stop": ()}),
-            {"max_new_tokens": workload.new_tokens, "temperature": 0, "repetition_penalty": 1},
-        )
+        self._sampling = greedy_in_full(model.manifest, workload.new_tokens)
 
     def answer(self, batch):
         model, prompt, device = self._model, self._prompt, self._workload.device

@@ -44,11 +44,14 @@ def write_checkpoint(folder, toy):
 
 
 def measure(load, workload, runs):
-    """Memory is watched only while loading and warming up, since watching disturbs the timing."""
+    """Memory is watched only while loading and warming up, since watching disturbs the timing.
+
+    That is for one request: in a batch, ours share one image's rows, and transformers' do not.
+    """
     with meters.peak_memory(workload.device) as peak:
         contender = load()
-        for batch in BATCHES:
-            contender.answer(batch)
+        contender.answer(1)
+    contender.answer(max(BATCHES))
     timings = {batch: [contender.answer(batch) for _ in range(runs)] for batch in BATCHES}
 
     def median(batch, field):

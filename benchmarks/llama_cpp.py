@@ -4,13 +4,13 @@ import re
 import subprocess
 
 from mmexport.export.bench import Timing
-from mmexport.runtime.media.threads import usable_cores
+from mmexport.runtime.media.threads import compute_threads
 
 
 def contender(binary, model, projector, image, prompt, new_tokens):
     command = [binary, "--model", model, "--mmproj", projector, "--image", image]
-    command += ["--n-predict", new_tokens, "--threads", usable_cores(), "--temp", 0, "--ignore-eos"]
-    command += ["--prompt", prompt, "--perf", "--log-verbosity", 4]
+    command += ["--n-predict", new_tokens, "--threads", compute_threads(), "--temp", 0]
+    command += ["--ignore-eos", "--prompt", prompt, "--perf", "--log-verbosity", 4]
 
     def answer():
         run = subprocess.run([*map(str, command)], capture_output=True, text=True, check=True)

@@ -1,7 +1,6 @@
 """fp32 and w8a8 bundles on the CPU, beside transformers in fp32 and, for SmolVLM, llama.cpp."""
 
 import argparse
-import gc
 import shutil
 import sys
 from functools import partial
@@ -10,11 +9,13 @@ from pathlib import Path
 from benchmarks import llama_cpp
 from benchmarks.commands import mmexport, scratch_folder
 from benchmarks.quantization import MODEL, write_requests
-from mmexport.export.bench import Timing, bench, speedup
+from mmexport.export.bench import Timing, bench, contender_of, speedup
+from mmexport.export.ceilings import bytes_per_token
 from mmexport.export.sample import PROMPT
 from mmexport.runtime.bundle import Bundle
 from mmexport.runtime.choices import Target
 from mmexport.runtime.choosing import Chosen
+from mmexport.runtime.loading import load_model
 from tests import published
 from tests.media_files import write_audio
 from tests.support import CAT, PHOTOS, ask, speech
@@ -57,28 +58,39 @@ def prepare(model, folder):
     return source, ["--max-context", 8192, "--max-image-tokens", 1280], samples, ask(PROMPT, CAT)
 
 
-def measure(options, folder):
-    """Prints a table, and returns each side's timing."""
+def bundles_of(options, folder):
+    """By name, with the request that they answer."""
     source, limits, samples, messages = prepare(options.model, folder)
-    progress, timings = partial(print, file=sys.stderr), {}
+    bundles = {}
     for scheme in options.scheme or SCHEMES:
         if not (path := folder / f"{options.model} {scheme}").exists():
             quantize = ["--quantize", scheme, "--calibration", samples] * (scheme != "fp32")
             run = mmexport("build", source, "-o", path, "--target", "cpu", *limits, *quantize)
             print(f"building {scheme}: {run.seconds:.0f} s, {run.peak_gb:.1f} GB", flush=True)
-    print(f"\n| | {' | '.join(RATIOS)} | share of bandwidth |\n{'|---' * 6}|".replace("_", " "))
-    for scheme in options.scheme or SCHEMES:
-        bundle, peers = Bundle.open(folder / f"{options.model} {scheme}"), {}
-        if options.llama_cpp and scheme != "fp32":
-            peers["llama.cpp"] = llama_cpp.contender(*options.llama_cpp, CAT, PROMPT, NEW_TOKENS)
-        baseline = bundle.manifest.source
-        report = bench(bundle, CPU, messages, NEW_TOKENS, options.runs, baseline, progress, peers)
-        own = timings[f"mmexport {scheme}"] = Timing(**report["mmexport"])
-        print(row_of(f"mmexport {scheme}", own), f"{report['ceilings']['decode_share']:.0%} |")
-        for name in ("transformers", *peers):
-            timings.setdefault(name, other := Timing(**report[name]))
-            print(row_of(name, other, speedup(own, other)), "|", flush=True)
-        gc.collect()
+        bundles[f"mmexport {scheme}"] = Bundle.open(path)
+    return bundles, messages
+
+
+def measure(options, folder):
+    """All sides take turns in one rotation. Prints a table, and returns each one's timing."""
+    bundles, messages = bundles_of(options, folder)
+    (first, bundle), *others = bundles.items()
+    peers = {name: contender_of(load_model(b, CPU), messages, NEW_TOKENS) for name, b in others}
+    if options.llama_cpp:
+        peers["llama.cpp"] = llama_cpp.contender(*options.llama_cpp, CAT, PROMPT, NEW_TOKENS)
+    baseline, progress = bundle.manifest.source, partial(print, file=sys.stderr)
+    report = bench(bundle, CPU, messages, NEW_TOKENS, options.runs, baseline, progress, peers)
+    report[first] = report["mmexport"]
+    timings = {name: Timing(**report[name]) for name in (first, "transformers", *peers)}
+    bandwidth = report["ceilings"]["bandwidth_bytes_per_second"]
+    print(f"\n{report['threads']} threads, {bandwidth / 1e9:.1f} GB/s\n")
+    print(f"| | {' | '.join(RATIOS)} | share of bandwidth |\n{'|---' * 6}|".replace("_", " "))
+    for name, bundle in bundles.items():
+        read = bytes_per_token(bundle.manifest, report["prompt_tokens"] + NEW_TOKENS // 2)
+        own = timings[name]
+        print(row_of(name, own), f"{own.decode_tokens_per_second * read / bandwidth:.0%} |")
+        for other in (each for each in timings if each not in bundles):
+            print(row_of(other, timings[other], speedup(own, timings[other])), "|")
     return timings
 
 

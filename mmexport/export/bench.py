@@ -4,7 +4,6 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, astuple, dataclass
-from functools import partial
 from typing import Any
 
 from mmexport.export import meters
@@ -16,11 +15,12 @@ from mmexport.runtime.choices import Target
 from mmexport.runtime.choosing import Chosen
 from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.loading import load_model
-from mmexport.runtime.manifest import Source
+from mmexport.runtime.manifest import Manifest, Source
+from mmexport.runtime.media.threads import compute_threads
 from mmexport.runtime.messages import Messages, read_messages
 from mmexport.runtime.model import LoadedModel
 from mmexport.runtime.result import finish
-from mmexport.runtime.sampling import override
+from mmexport.runtime.sampling import RequestSettings, override
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def bench(
         model = load_model(bundle, chosen)
         prompt = model.prompter(read_messages(messages))
         _check_room(len(prompt), new_tokens, manifest.limits.max_context)
-        contenders: dict[str, Contender] = {"mmexport": partial(_ours, model, messages, new_tokens)}
+        contenders: dict[str, Contender] = {"mmexport": contender_of(model, messages, new_tokens)}
         warm_ups = {"mmexport": contenders["mmexport"]()[0]}
     if baseline is not None:
         contenders["transformers"] = _transformers(bundle, chosen, baseline, messages, new_tokens)
@@ -94,6 +94,7 @@ def bench(
         "prompt_tokens": len(prompt),
         "new_tokens": new_tokens,
         "runs": runs,
+        "threads": compute_threads(),
         **{name: asdict(timing) for name, timing in medians.items()},
         "peak_bytes": {"host": host_peak.bytes} | ({"gpu": gpu_peak.bytes} if gpus else {}),
         "ceilings": ceilings,
@@ -121,26 +122,37 @@ def _check_room(prompt_tokens: int, new_tokens: int, context: int) -> None:
         )
 
 
-def _ours(model: LoadedModel, messages: Messages, new_tokens: int) -> tuple[list[int], Timing]:
-    sampling = override(
-        model.manifest.sampling.model_copy(update={"end_token_ids": (), "stop": ()}),
+def greedy_in_full(manifest: Manifest, new_tokens: int) -> RequestSettings:
+    return override(
+        manifest.sampling.model_copy(update={"end_token_ids": (), "stop": ()}),
         {"max_new_tokens": new_tokens, "temperature": 0, "repetition_penalty": 1},
     )
-    started = time.perf_counter()
-    turns = read_messages(messages)
-    reading = time.perf_counter() - started
-    result = finish(model.answer(turns, sampling))
-    before, first = reading + result.preprocess_seconds, reading + result.first_token_seconds
-    stages = before, result.tower_seconds, first - before - result.tower_seconds
-    elapsed = time.perf_counter() - started
-    return result.token_ids, Timing(*stages, first, result.decode_tokens_per_second, elapsed)
+
+
+def contender_of(model: LoadedModel, messages: Messages, new_tokens: int) -> Contender:
+    sampling = greedy_in_full(model.manifest, new_tokens)
+
+    def ours() -> tuple[list[int], Timing]:
+        started = time.perf_counter()
+        turns = read_messages(messages)
+        reading = time.perf_counter() - started
+        result = finish(model.answer(turns, sampling))
+        before, first = reading + result.preprocess_seconds, reading + result.first_token_seconds
+        stages = before, result.tower_seconds, first - before - result.tower_seconds
+        elapsed = time.perf_counter() - started
+        return result.token_ids, Timing(*stages, first, result.decode_tokens_per_second, elapsed)
+
+    return ours
 
 
 def _transformers(
     bundle: Bundle, chosen: Chosen, source: Source, messages: Messages, new_tokens: int
 ) -> Contender:
-    from mmexport.export.reference import Reference  # only a baseline needs torch
+    import torch  # only a baseline needs it
 
+    from mmexport.export.reference import Reference
+
+    torch.set_num_threads(compute_threads())  # as ONNX Runtime, which ignores OMP_NUM_THREADS
     manifest = bundle.manifest
     reference = Reference(
         source, manifest, manifest.precision, on_gpu=chosen.decoder != Target.CPU, for_timing=True

@@ -12,7 +12,7 @@ def lines_of(report: Mapping[str, Any]) -> Iterator[str]:
     scheme = "" if report["scheme"] == "none" else f" with {report['scheme']}"
     yield (
         "{target}, {dtype}{0}: {prompt_tokens} prompt tokens, {new_tokens} new tokens, "
-        "median of {runs} runs".format(scheme, **report)
+        "{threads} threads, median of {runs} runs".format(scheme, **report)
     )
     yield _row("", [column.replace("_", " ") for column in _COLUMNS])
     for name in filter(report.__contains__, ("mmexport", "transformers")):
