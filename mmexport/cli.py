@@ -36,6 +36,7 @@ from mmexport.cli_options import (
 from mmexport.runtime.choices import Choice, Target
 from mmexport.runtime.errors import MMExportError
 
+_TO_ASK = "One or more, to ask about."
 app = typer.Typer(
     help="Export a multimodal LLM to ONNX and TensorRT, check it against its source, and run it.",
     epilog="Example: mmexport run HuggingFaceTB/SmolVLM-256M-Instruct --image cat.png "
@@ -119,8 +120,8 @@ def verify(
         str | None, Option(metavar="ADAPTER", help="Apply this to MODEL, with peft.")
     ] = None,
     prompt: SamplePrompt = None,
-    images: Images = None,
-    audio: Audio = None,
+    images: Annotated[list[Path] | None, Option("--image", metavar="FILE...", help=_TO_ASK)] = None,
+    audio: Annotated[list[Path] | None, Option(metavar="FILE...", help=_TO_ASK)] = None,
     system: System = None,
     max_new_tokens: Annotated[int, Option(min=1, help="Greedy tokens to compare.")] = 32,
     target: Annotated[Target | None, Option(help="Default: all of the bundle's.")] = None,
@@ -204,6 +205,8 @@ def bench(
 
     opened = Bundle.open(bundle)
     source = None
+    if model and baseline is None:
+        raise MMExportError("--model needs --baseline transformers")
     if baseline is not None:
         with needs("export"):
             import mmexport.export.reference  # noqa: F401
@@ -238,7 +241,7 @@ def main() -> None:
     # So that a terminated build removes its temporary files.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     if isinstance(sys.stdout, io.TextIOWrapper):  # a legacy code page lacks most characters
-        sys.stdout.reconfigure(errors="replace")
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
     if "--help" not in sys.argv:
         from mmexport.runtime.media.limits import lift_pillows_limit
 

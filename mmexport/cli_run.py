@@ -169,6 +169,8 @@ def _bundle_for(model: str, revision: str | None, wishes: "Wishes") -> Path:
     from mmexport.runtime.manifest import Source
 
     if is_bundle(Path(model)):
+        if revision is not None:
+            raise MMExportError(f"{model} is a bundle, and --revision is for a hub id")
         return Path(model)
     with needs("export", f"{model} is not a bundle, and building it"):
         from mmexport.export.build_cache import cached_bundle

@@ -1,5 +1,6 @@
 """The `serve` and `triton` commands."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -33,7 +34,7 @@ def serve(
     host: Annotated[str, Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
     api_key: Annotated[
         str | None,
-        Option(envvar="MMEXPORT_API_KEY", help="Required of clients, as a bearer token."),
+        Option(help="Required of clients, as a bearer token. Default: $MMEXPORT_API_KEY."),
     ] = None,
     name: Annotated[
         str | None, Option(help="The model's id. Default: the bundle's folder.")
@@ -57,8 +58,10 @@ def serve(
         import python_multipart  # noqa: F401  (or else it would be missed at the first upload)
 
         from mmexport.runtime.serving import http_server
+    if api_key is None:  # Typer would take an empty variable for no key, and leave the server open
+        api_key = os.environ.get("MMEXPORT_API_KEY")
     if api_key is not None and not api_key.strip():
-        raise MMExportError("--api-key is empty: give one, or leave the option out")
+        raise MMExportError("--api-key or MMEXPORT_API_KEY is empty: give a key, or leave it out")
     max_body = byte_size("--max-body-size", max_body_size)
     capacity = Capacity.of(max_queue=max_queue, prefix_cache=prefix_cache, tower_cache=tower_cache)
     opened = Bundle.open(bundle)

@@ -23,9 +23,9 @@ def numbered_frames(count, size=(56, 56)):
     return [np.full((size[1], size[0], 3), level, np.uint8) for level in range(count)]
 
 
-def write_audio(path, samples, rate, codec, layout="mono", film=()):
+def write_audio(path, samples, rate, codec, layout="mono", film=(), options=None):
     """`samples` is [samples] or [samples, channels]. `film` is frames to go with them."""
-    with av.open(str(path), "w") as container:
+    with av.open(str(path), "w", options=options) as container:
         video = container.add_stream("mpeg4", 10) if film else None
         stream = container.add_stream(codec, rate, layout=layout)
         for pixels in film:

@@ -94,6 +94,8 @@ def test_run_builds_a_checkpoint_once_until_it_changes(checkpoint, tmp_path):
         (["--prompt", "~" * 800], r"prompt has 8\d\d tokens, this bundle holds 700"),
         (["--prompt", "x", "--image", __file__], r"cannot read image .*test_cli.py"),
         (["--prompt", "x", "--image", "missing.png"], r"missing.png: No such file"),
+        (["--prompt", "~" * 40_000], r"holds 700 with the answer: shorten the prompt"),
+        (["--prompt", "x", "--revision", "main"], "--revision is for a hub id"),
         (["--prompt", "x", "--top-p", 2], "top_p is 2.0"),
     ],
 )
@@ -101,6 +103,21 @@ def test_bad_input_gives_one_message(folder, arguments, message):
     process = mmexport("run", folder, *arguments)
     assert re.search(message, error_of(process))
     assert process.stdout == ""
+
+
+def test_a_schema_in_openais_wrapper_applies_and_piped_text_is_utf_8(folder, tmp_path):
+    wrapped = {"name": "x", "schema": {"const": "猫"}}
+    (path := tmp_path / "schema.json").write_text(json.dumps(wrapped))
+    legacy = os.environ | {"PYTHONIOENCODING": "cp1252"}
+    process = mmexport("run", folder, "--prompt", "x", "--json-schema", path, env=legacy)
+    assert process.stdout == '"猫"\n'
+
+
+def test_an_empty_key_does_not_start_an_open_server(folder):
+    environment = os.environ | {"MMEXPORT_API_KEY": ""}
+    assert "is empty" in error_of(
+        mmexport("serve", folder, "--port", 0, env=environment, timeout=60)
+    )
 
 
 def test_a_path_that_is_nothing_is_named(tmp_path):
@@ -154,8 +171,9 @@ def test_bench_measures_both_sides_on_the_same_work(folder):
     assert "speed-up" in "".join(lines_of(report))
 
 
-def test_bench_measures_a_gpus_memory_and_bandwidth(bundle, stand_in_gpu, monkeypatch):
-    stand_in_gpu.accept_engines_of(built := bundle("qwen2_vl", "fp16"))
+def test_bench_measures_a_gpus_memory_and_bandwidth(bundle, request, monkeypatch):
+    built = bundle("qwen2_vl", "fp16")  # before the stand-ins take the libraries' places
+    request.getfixturevalue("stand_in_gpu").accept_engines_of(built)
     monkeypatch.setattr(meters, "_STREAMED_BYTES", 1 << 20)
     chosen = Chosen(Target.TENSORRT_RTX, Target.TENSORRT_RTX, (0,))
     report = bench(built, chosen, ask("Say.", CAT), 3, 1, None, print)

@@ -73,6 +73,9 @@ def test_heic_comes_upright_or_names_what_to_install(tmp_path, monkeypatch):
     lying.save(path := tmp_path / "IMG_1.HEIC", quality=95, exif=exif.tobytes())
     assert difference(load_image(path, "image"), PICTURE) < 3
     monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    stored = path.read_bytes()
+    with pytest.raises(MMExportError, match="it is HEIC"):  # with only a generic main brand
+        load_image(stored[:8] + b"mif1" + stored[12:], "image")
     with pytest.raises(MMExportError, match=r"IMG_1.HEIC: it is HEIC.*install 'mmexport\[heic\]'"):
         load_image(path, "image")
 

@@ -4,12 +4,14 @@ import json
 import subprocess
 import sys
 from contextlib import suppress
+from itertools import islice
 from struct import pack
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
 from mmexport import MMExportError, Pipeline
 from mmexport.runtime import request_file
@@ -45,12 +47,14 @@ def test_requests_past_each_limit_are_refused_within_2_gb(bundle, tmp_path):
     (tmp_path / "huge.png").write_bytes(png_of(20_000, 13_000, 8))
     (tmp_path / "large.png").write_bytes(png_of(16_320, 12_240, 8))
     (tmp_path / "wide.y4m").write_bytes(b"YUV4MPEG2 W9000 H9000 F1:1\nFRAME\n")
+    Image.new("L", (8208, 8208)).save(tmp_path / "sizeless.jpg")
     with (tmp_path / "endless.png").open("wb") as file:
         file.truncate(5 * 10**9)
     lines = {
         "over 250,000,000 pixels": json.dumps(ask("", "huge.png")),
         "the most is 1,000,000,000": json.dumps(ask("", *["large.png"] * 6)),
         "a frame may have 67,108,864": json.dumps(ask("", {"video": "wide.y4m"})),
+        "because a frame may have": json.dumps(ask("", {"video": "sizeless.jpg"})),
         "not in a known image format": json.dumps(ask("", "endless.png")),
         "the most is 2,000,000": json.dumps(ask("a" * 2_000_001)),
         "the most is 20,000": json.dumps(ask("") * 10_001),
@@ -79,6 +83,27 @@ def test_a_recording_that_is_too_long_is_refused_by_its_header_or_as_it_is_read(
     monkeypatch.setattr(audio_reading, "MOST_AUDIO_HOURS", 1 / 3600)
     with pytest.raises(MMExportError, match="lasts over"):
         list(audio_reading.Recording(speech(9), "it").blocks(16000))
+
+
+def test_a_recording_that_states_no_length_is_counted_first(tmp_path, monkeypatch):
+    path = write_audio(tmp_path / "a.mka", speech(3), 16000, "flac", options={"live": "1"})
+    assert read_messages(ask("", {"audio": path}))[0].media
+    monkeypatch.setattr(audio_reading, "MOST_AUDIO_HOURS", 2 / 3600)
+    with pytest.raises(MMExportError, match="lasts over"):
+        read_messages(ask("", {"audio": path}))
+
+
+def test_a_long_video_is_judged_by_its_start_but_not_one_with_a_long_pause(tmp_path, monkeypatch):
+    noise = list(np.random.default_rng(0).integers(0, 255, (100, 32, 32, 3), np.uint8))
+    steady = write_video(tmp_path / "steady.mkv", noise)
+    paused = write_video(tmp_path / "paused.mkv", noise[:30], times=[*range(29), 1000])
+    monkeypatch.setattr(video_decoding, "MOST_FRAMES", 80)
+    monkeypatch.setattr(video_decoding, "_SAMPLED_PACKETS", 20)
+    assert read_messages(ask("", {"video": paused}))[0].media[0].count == 30
+    packets = video_decoding._packets
+    monkeypatch.setattr(video_decoding, "_packets", lambda stream: islice(packets(stream), 20))
+    with pytest.raises(MMExportError, match="over 80 frames"):
+        read_messages(ask("", {"video": steady}))
 
 
 @pytest.mark.parametrize("name", ["stated.mov", "counted.mkv"])

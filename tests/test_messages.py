@@ -24,6 +24,7 @@ FORMS = {
     "file URL": {"type": "image", "url": CAT.as_uri()},
     "base64": {"type": "image", "base64": ENCODED},
     "no type": {"image": CAT},
+    "from a dataset": {"text": None, "image": CAT, "video": None},
     "OpenAI": {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{ENCODED}"}},
     "flat OpenAI": {"type": "image_url", "image_url": str(CAT)},
 }
@@ -58,13 +59,14 @@ def test_every_form_gives_the_same_pixels(form):
         (8, [[4, 1], [5, 2], [6, 3]]),
     ],
 )
-@pytest.mark.parametrize("kind", ["PNG", "TIFF"])
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF"])
 def test_photos_come_upright_once(kind, orientation, stored):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = orientation
-    image = load_image(saved(Image.fromarray(np.uint8(stored)), kind, exif=exif), "photo")
-    image = load_image(image, "photo")
-    assert np.asarray(image)[..., 0].tolist() == [[1, 2, 3], [4, 5, 6]]
+    blocks = Image.fromarray(np.uint8(np.kron(stored, np.ones((8, 8)))))  # which JPEG keeps exactly
+    options = {"quality": 100} if kind == "JPEG" else {}
+    image = load_image(load_image(saved(blocks, kind, exif=exif, **options), "photo"), "photo")
+    assert np.asarray(image)[::8, ::8, 0].tolist() == [[1, 2, 3], [4, 5, 6]]
 
 
 @pytest.mark.parametrize(
@@ -93,6 +95,11 @@ def test_transparency_is_white_and_deep_grey_is_scaled(encoded, colour):
         ([{"role": "user", "content": "\ud800"}], "not valid Unicode"),
         (with_part({"type": "text", "text": 3}), r"content\[0\] needs a string"),
         (with_part({"type": "file", "file": "a.pdf"}), "use text, image, video or audio"),
+        ([{"role": "user", "image": CAT, "content": "x"}], 'its image beside "content"'),
+        ([{"role": "user", "videos": ["a.mp4"], "content": "x"}], 'its video beside "content"'),
+        (with_part({"image": CAT, "text": "x"}), "both text and image"),
+        (with_part({"type": "image", "url": "a.png", "text": "x"}), "both text and url"),
+        (with_part({"video_url": {"url": "a.mp4", "nframes": 4}}), "nframes, which is not"),
         (with_part({"type": "image"}), "holds no image"),
         (with_part({"image": "missing.png"}), "image missing.png: No such file"),
         (with_part({"image": b"text"}), "not in a known image format"),

@@ -11,6 +11,7 @@ from mmexport.runtime.backends.memory import Array
 from mmexport.runtime.errors import MMExportError
 
 MOST_LEVELS = 1000  # llguidance compiles by recursion, and a few thousand overflow its stack
+_OPENAI_WRAPPER = {"name", "description", "strict", "schema"}
 
 
 class SchemaError(MMExportError):
@@ -23,6 +24,8 @@ class SchemaError(MMExportError):
 
 class Grammar:
     def __init__(self, tokens: LLTokenizer, schema: Mapping[str, Any], size: int) -> None:
+        if isinstance(schema.get("schema"), Mapping) and schema.keys() <= _OPENAI_WRAPPER:
+            schema = schema["schema"]  # as a schema itself, it would allow anything
         try:
             text = json.dumps(schema)
             _check_levels(schema)

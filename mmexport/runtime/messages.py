@@ -27,7 +27,7 @@ _Opened = str | Media | UnreadImage
 # Other libraries' options, which would change the answer.
 _UNSUPPORTED = (
     *("min_pixels", "max_pixels", "total_pixels", "resized_height", "resized_width"),
-    *("nframes", "num_frames", "min_frames", "video_start", "video_end"),
+    *("nframes", "num_frames", "min_frames", "sample_fps", "video_start", "video_end"),
 )
 _URL = re.compile("data:|file:/|https?://")
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
@@ -100,6 +100,12 @@ def _read_turn(message: object, where: str, origin: Origin) -> tuple[str, list[_
     role, content = message.get("role"), message.get("content")
     if not isinstance(role, str) or role not in _ROLES:
         raise MMExportError(f"{where} has role {role!r}: use system, user or assistant")
+    for kind in KINDS:
+        if _is_given(message.get(kind)) or _is_given(message.get(f"{kind}s")):
+            raise MMExportError(
+                f'{where} has its {kind} beside "content": put it inside, as in "content": '
+                f'[{{"{kind}": ...}}, {{"text": ...}}]'
+            )
     if isinstance(content, str):
         return _ROLES[role], [_read_text(content, where)], True
     if not isinstance(content, list | tuple) or not content:
@@ -114,12 +120,17 @@ def _open_part(part: object, where: str, origin: Origin) -> Sequence[_Opened]:
     """One item, but for embeddings, which may hold several."""
     if not isinstance(part, Mapping):
         raise MMExportError(f'{where} must be a dict, such as {{"type": "text", "text": "Hello"}}')
-    name = part.get("type") or next((key for key in ("text", *_KINDS) if key in part), None)
+    given = [key for key in ("text", *_KINDS) if _is_given(part.get(key))]
+    if "text" in given and len(given) > 1:
+        raise MMExportError(f"{where} has both text and {given[1]}: give each a part of its own")
+    name = part.get("type") or next((k for k in (*given, "text", *_KINDS) if k in part), None)
     if name == "text":
         return [_read_text(part.get("text"), where)]
     if not isinstance(name, str) or name not in _KINDS:
         raise MMExportError(f"{where} has type {name!r}: use text, image, video or audio")
     kind = _KINDS[name]
+    if isinstance(inner := part.get(f"{kind}_url"), Mapping):  # some clients put options there
+        part = {key: value for key, value in inner.items() if key != "url"} | dict(part)
     if option := next((key for key in _UNSUPPORTED if part.get(key) is not None), None):
         raise MMExportError(
             f"{where} has {option}, which is not supported: use fps, max_frames or build's "
@@ -139,6 +150,11 @@ def _open_part(part: object, where: str, origin: Origin) -> Sequence[_Opened]:
     except ValidationError as error:
         raise MMExportError(f"in {where}, {first_problem(error)}") from error
     return [load_video(source, where, choice)]
+
+
+def _is_given(value: object) -> bool:
+    """Datasets give every row the same keys, and leave the spare ones empty."""
+    return bool(value) if isinstance(value, str | list | tuple) else value is not None
 
 
 def _resolved(source: object, origin: Origin, where: str) -> object:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import asdict
+from hashlib import sha256
 from pathlib import Path
 
 from mmexport.runtime.admission import PREPARED_AHEAD, Ticket
@@ -33,7 +34,10 @@ class OfflineBatch:
             raise MMExportError(f"--requests is {requests}, which is not a file")
         self._requests, self._defaults, self._template = requests, defaults, template
         weights = [each.export.digests.get(each.weights) for each in manifest.components]
-        self._run_key = key_of(weights, defaults.model_dump_json(), template)
+        # Without defaults, so that a release with one more field still resumes the file.
+        rules = (manifest.media, manifest.prompt, defaults)
+        settings = [each.model_dump_json(exclude_defaults=True) for each in rules]
+        self._run_key = key_of(weights, settings, template)
         keys = {line.number: self._key(line) for line in lines_of(requests)}
         if not keys:
             raise MMExportError(f"{requests} holds no requests")
@@ -65,7 +69,7 @@ class OfflineBatch:
         return (line for line in lines_of(self._requests) if line.number not in self.results)
 
     def _key(self, line: Line) -> str:
-        return key_of(self._run_key, line.text)[:16]
+        return key_of(self._run_key, sha256(line.trimmed).digest())[:16]
 
     def _answer(self, model: LoadedModel, line: Line, ticket: Ticket) -> Record:
         record: Record = {"line": line.number}

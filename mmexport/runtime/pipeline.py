@@ -71,7 +71,7 @@ class Pipeline:
         sampling_rate: int | None = None,
         **settings: Unpack[Settings],
     ) -> Result:
-        """A recording of any length. The result's `segments` give each piece and its times."""
+        """A recording, however long. The result's `segments` give each piece and its times."""
         part = {"type": "audio", "audio": audio, "sampling_rate": sampling_rate}
         return finish(self._answer(single_question(None, [part]), settings, None, translate_to))
 

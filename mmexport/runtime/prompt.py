@@ -130,11 +130,12 @@ class Prompter:
         manifest, limit = self._manifest, self._manifest.limits.max_context
         if length + manifest.writes_text <= limit:
             return
-        other_remedy = "shorten the prompt"
+        remedy = "shorten the prompt"
         if media and not isinstance(manifest.media.image, Square):
-            other_remedy = _REMEDIES[max(media, key=lambda item: item.tokens).kind]
+            remedy = _REMEDIES[max(media, key=lambda item: item.tokens).kind]
+        if length + manifest.writes_text <= (most := manifest.ceilings.context):
+            remedy = f"rebuild with --max-context {min(1 << length.bit_length(), most)} or {remedy}"
         answer = " with the answer" if manifest.writes_text else ""
         raise MMExportError(
-            f"prompt has {length:,} tokens, this bundle holds {limit:,}{answer}: "
-            f"rebuild with --max-context {1 << length.bit_length()} or {other_remedy}"
+            f"prompt has {length:,} tokens, this bundle holds {limit:,}{answer}: {remedy}"
         )

@@ -23,8 +23,8 @@ class Line:
         return f"{self.file}, line {self.number}"
 
     @property
-    def text(self) -> str:
-        return self.content.decode("utf-8-sig", errors="replace").strip()
+    def trimmed(self) -> bytes:
+        return self.content.removeprefix(codecs.BOM_UTF8).strip()
 
     def request(self) -> dict[str, Any]:
         """A bare list is the messages, and a line of OpenAI's batch format has a body."""
@@ -51,7 +51,7 @@ def lines_of(file: Path) -> Iterator[Line]:
         if lines.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             raise MMExportError(f"{file} is UTF-16: save it as UTF-8")
         for number, content in enumerate(iter(partial(lines.readline, LONGEST_LINE + 1), b""), 1):
-            if (line := Line(file, number, content)).text:
+            if (line := Line(file, number, content)).trimmed:
                 yield line
             while len(content) > LONGEST_LINE and not content.endswith(b"\n"):
                 content = lines.readline(LONGEST_LINE + 1)

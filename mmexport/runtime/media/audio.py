@@ -47,7 +47,7 @@ class WindowedAudio(PlannedMedia):
                 raise MMExportError(
                     f"{recording.label} is longer than the {max_context * token_seconds(spec):.0f} "
                     f"s that fit this bundle's {max_context:,} tokens: cut it. Only "
-                    "transcribing without a prompt takes any length"
+                    "transcribing without a prompt has no such limit"
                 )
         self.grid = (1, 1, token_count(spec, length))
         if not self.tokens:

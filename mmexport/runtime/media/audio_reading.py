@@ -70,6 +70,10 @@ def load_audio(source: object, where: str, rate: object = None) -> Recording:
         raise unreadable(label, error) from error
     with open_stream(encoded, "audio", label) as stream:
         _check_length((stream.container.duration or 0) / av.time_base, label)
+        if stream.container.duration is None:  # as in a browser's or a stream's recording
+            tick, packets = float(stream.time_base), stream.container.demux(stream)
+            for ticks in itertools.accumulate(packet.duration or 0 for packet in packets):
+                _check_length(ticks * tick, label)
         return Recording(encoded, label)
 
 

@@ -1,5 +1,6 @@
 """Opening a video or audio file with PyAV."""
 
+import errno
 import io
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ _OPTIONS: dict[str, Any] = {
     "options": {"max_pixels": str(MOST_FRAME_PIXELS)},
     "metadata_errors": "ignore",
 }
+_FRAME_LIMIT = f"a frame may have {MOST_FRAME_PIXELS:,} pixels: scale it down"
 MAX_DAMAGED_SHARE = 0.1
 
 
@@ -32,6 +34,8 @@ def open_stream(source: Encoded, kind: Literal["video", "audio"], label: str) ->
                 raise ValueError(f"it has no {kind} track")
             if stream.codec_context is None or stream.codec_context.name == "webp":
                 raise ValueError(f"its {kind} is in a codec that cannot be decoded: convert it")
+            if kind == "video":
+                _limit_frame_size(stream)
             yield stream
     except (av.FFmpegError, OSError, ValueError) as error:
         raise unreadable(label, error) from error
@@ -42,6 +46,13 @@ def _opened(file: IO[bytes], kind: str) -> Any:
         return av.open(file, "r", **_OPTIONS)
     except (av.FFmpegError, OSError) as error:
         raise ValueError(f"it is empty, cut short, or no {kind} file ({error.strerror})") from error
+
+
+def _limit_frame_size(stream: Any) -> None:
+    """A stream whose frames were too large to probe may state no size."""
+    if stream.width * stream.height > MOST_FRAME_PIXELS:
+        raise ValueError(f"it is {stream.width} x {stream.height}, and {_FRAME_LIMIT}")
+    stream.codec_context.options |= _OPTIONS["options"]
 
 
 def decoded_frames(stream: Any, packets: Iterable[Any] | None = None) -> Iterator[Any]:
@@ -56,6 +67,12 @@ def decoded_frames(stream: Any, packets: Iterable[Any] | None = None) -> Iterato
         except av.InvalidDataError:
             bad += 1
             frames = []
+        except av.FFmpegError as error:
+            if stream.type == "video" and error.errno == errno.EINVAL:  # as it takes max_pixels
+                raise ValueError(
+                    f"its decoder refuses it, most likely because {_FRAME_LIMIT}"
+                ) from error
+            raise
         else:
             good += 1
         if packet is None:

@@ -1,6 +1,7 @@
 """Decoding an image, in any form that a message may hold it, to upright RGB."""
 
 import io
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -11,7 +12,7 @@ from mmexport.runtime.errors import MMExportError, install_hint
 from mmexport.runtime.media.limits import MOST_PIXELS
 from mmexport.runtime.media.sources import Encoded, label_of, locate, unreadable
 
-_HEIC_SIGNATURES = [b"ftyp" + brand for brand in (b"heic", b"heix", b"hevc", b"heim", b"heis")]
+_HEIC_BRANDS = re.compile(b"....ftyp(....){0,5}(hei[cxms]|hevc)", re.DOTALL)
 _FROM_ORIENTATION = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -44,7 +45,7 @@ class UnreadImage:
             yield _checked(source)
             return
         with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
-            if file.read(12)[4:] in _HEIC_SIGNATURES:
+            if _HEIC_BRANDS.match(file.read(32)):
                 _add_heic_reader()
             yield _checked(Image.open(file))
 

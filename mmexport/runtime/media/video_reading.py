@@ -14,7 +14,6 @@ from pydantic import ConfigDict, PositiveFloat, PositiveInt
 from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.media.container import MAX_DAMAGED_SHARE, open_stream
 from mmexport.runtime.media.image_reading import load_image
-from mmexport.runtime.media.limits import MOST_FRAME_PIXELS
 from mmexport.runtime.media.planned import pixels_of
 from mmexport.runtime.media.sources import Encoded, label_of, locate, unreadable
 from mmexport.runtime.media.video_decoding import FrameIndex
@@ -53,11 +52,6 @@ class VideoFile(Video):
     def __init__(self, source: Encoded, label: str, choice: FrameChoice) -> None:
         self._source, self._label, self.choice = source, label, choice
         with open_stream(source, "video", label) as stream:
-            if stream.width * stream.height > MOST_FRAME_PIXELS:
-                raise ValueError(
-                    f"it is {stream.width} x {stream.height}, and a frame may have "
-                    f"{MOST_FRAME_PIXELS:,} pixels: scale it down"
-                )
             self._index = FrameIndex(stream)
             if self._index.packets < stream.frames * (1 - MAX_DAMAGED_SHARE):
                 counts = self._index.packets, stream.frames
