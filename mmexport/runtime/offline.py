@@ -69,7 +69,7 @@ class OfflineBatch:
         return (line for line in lines_of(self._requests) if line.number not in self.results)
 
     def _key(self, line: Line) -> str:
-        return key_of(self._run_key, sha256(line.trimmed).digest())[:16]
+        return key_of(self._run_key, sha256(line.content).digest())[:16]
 
     def _answer(self, model: LoadedModel, line: Line, ticket: Ticket) -> Record:
         record: Record = {"line": line.number}

@@ -1,6 +1,7 @@
 """Reading a JSONL file of chat requests."""
 
 import codecs
+import io
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -17,18 +18,14 @@ LONGEST_LINE = 256 * 10**6
 class Line:
     file: Path
     number: int
-    content: bytes
+    content: bytes  # trimmed, and empty if it is too long
 
     def __str__(self) -> str:
         return f"{self.file}, line {self.number}"
 
-    @property
-    def trimmed(self) -> bytes:
-        return self.content.removeprefix(codecs.BOM_UTF8).strip()
-
     def request(self) -> dict[str, Any]:
         """A bare list is the messages, and a line of OpenAI's batch format has a body."""
-        if len(self.content) > LONGEST_LINE:
+        if not self.content:
             raise MMExportError(
                 f"it is over {LONGEST_LINE:,} bytes, which is the most: give media as paths"
             )
@@ -47,11 +44,13 @@ class Line:
 
 def lines_of(file: Path) -> Iterator[Line]:
     """Those that are not blank."""
-    with file.open("rb") as lines:
+    with io.BufferedReader(io.FileIO(file), 1 << 20) as lines:
         if lines.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             raise MMExportError(f"{file} is UTF-16: save it as UTF-8")
         for number, content in enumerate(iter(partial(lines.readline, LONGEST_LINE + 1), b""), 1):
-            if (line := Line(file, number, content)).trimmed:
-                yield line
+            if len(content) > LONGEST_LINE:
+                yield Line(file, number, b"")
+            elif trimmed := content.removeprefix(codecs.BOM_UTF8).strip():
+                yield Line(file, number, trimmed)
             while len(content) > LONGEST_LINE and not content.endswith(b"\n"):
                 content = lines.readline(LONGEST_LINE + 1)
