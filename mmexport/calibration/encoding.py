@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mmexport.runtime.choices import Scheme
-from mmexport.runtime.quality import BLOCK, LEAST_ROW_PEAK, kernel_block
+from mmexport.runtime.quality import BLOCK, LEAST_ROW_PEAK
 
 Kind = Literal["int8", "int4", "fp8"]
 
@@ -59,9 +58,9 @@ class InputRounding:
         return (nearest(wide / scale, self.kind) * scale).to(x.dtype)
 
 
-def rounded_in_blocks(x: Tensor, scheme: Scheme) -> Tensor:
+def rounded_in_blocks(x: Tensor) -> Tensor:
     """As ONNX Runtime's kernel for quantised weights rounds its input."""
-    blocks = x.split(kernel_block(scheme), dim=-1)
+    blocks = x.split(BLOCK, dim=-1)
     steps = [block.abs().amax(dim=-1, keepdim=True).clamp(min=1e-30) / 127 for block in blocks]
     return torch.cat([(b / step).round() * step for b, step in zip(blocks, steps, strict=True)], -1)
 

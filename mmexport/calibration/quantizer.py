@@ -169,7 +169,7 @@ class Quantizer:
             with changing_inputs(block, {module: rounding.rounded}):
                 if stop.harm(self._name, scaled) <= MOST_INPUT_HARM:
                     return rounding
-        return smoothing.scaled_input(weight, seen, self._dtype, self._scheme)
+        return smoothing.scaled_input(weight, seen, self._dtype)
 
     def _promote(self, sizes: dict[Weight, int]) -> None:
         """To 8 bits: the matrices that do most harm for their size."""

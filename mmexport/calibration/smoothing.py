@@ -11,7 +11,6 @@ from mmexport.calibration.encoding import (
     rounded_in_blocks,
 )
 from mmexport.calibration.statistics import MatrixStatistics, spread
-from mmexport.runtime.choices import Scheme
 
 FP8_HEADROOM = 2  # for inputs beyond those seen. A float's precision does not depend on its size.
 _QUIETEST = 1 / 16  # of the median energy: a channel that was quiet in the samples may not stay so
@@ -30,7 +29,7 @@ def int8_input(weight: Tensor, seen: MatrixStatistics, dtype: torch.dtype) -> In
 
 
 def scaled_input(
-    weight: Tensor, seen: MatrixStatistics, dtype: torch.dtype, scheme: Scheme
+    weight: Tensor, seen: MatrixStatistics, dtype: torch.dtype
 ) -> InputRounding | None:
     """For an input that the graph does not round, but a CPU's kernel does. None if it is even."""
     tried, rows = weight[:, :: max(weight.shape[1] // _OUTPUTS_TRIED, 1)], seen.rows
@@ -39,7 +38,7 @@ def scaled_input(
     def error(factors: Tensor | None) -> float:
         factors = torch.ones_like(full) if factors is None else factors
         restored = round_plainly(tried / factors[:, None], "int8", dtype).restored(len(weight))
-        return spread(rounded_in_blocks(rows * factors, scheme) @ restored, exact)
+        return spread(rounded_in_blocks(rows * factors) @ restored, exact)
 
     best = min([None, as_stored(full.sqrt(), dtype), as_stored(full, dtype)], key=error)
     return None if best is None else InputRounding("int8", None, best)

@@ -9,14 +9,6 @@ BLOCK = 64  # inputs that share a 4-bit scale: the smallest that TensorRT 10 doc
 LEAST_ROW_PEAK = 2.0**-14  # that a row of inputs is divided by: fp16's smallest at full precision
 
 
-def kernel_block(scheme: Scheme) -> int:
-    """Inputs that the CPU's kernel rounds together. A bundle's `kernel_error` is measured with it.
-
-    128 decodes an eighth faster than 64, but loses more on inputs that have not been smoothed.
-    """
-    return 2 * BLOCK if scheme == Scheme.W8A8 else BLOCK
-
-
 class Quantization(Record):
     """One component's."""
 

@@ -14,7 +14,12 @@ from mmexport.export.lowering.ort_integers import (
     restore_only_rows_in_use,
     round_small_matmuls_in_kernels,
 )
-from mmexport.export.lowering.ort_layers import fold_factors_into_norms, rotate_inside_attention
+from mmexport.export.lowering.ort_layers import (
+    add_inside_norms,
+    fold_factors_into_gated_scales,
+    fold_factors_into_norms,
+    rotate_inside_attention,
+)
 from mmexport.export.lowering.primitive_attention import expand_attention, read_cache_only
 from mmexport.export.lowering.primitive_layers import expand_norms, expand_rotations
 from mmexport.export.lowering.trt_attention import use_native_cached_attention
@@ -64,6 +69,9 @@ def lower(
         fold_factors_into_norms(model)
         if precision == Precision.FP32:
             rotate_inside_attention(model)
+            fold_factors_into_gated_scales(model)
+            if component.cache_ports:
+                add_inside_norms(model)
             common.RemoveUnusedNodesPass()(model)
     if context := next(iter(component.profiles.values())).get("context"):
         fix_context(model, context.max)

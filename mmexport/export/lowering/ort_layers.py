@@ -5,6 +5,7 @@ import onnx_ir as ir
 from mmexport.export.lowering.editing import Editor, inputs_of, nodes_of, producer_of
 
 _GROUPED = "com.microsoft::GroupQueryAttention"
+_SKIP_NORM = "com.microsoft::SkipSimplifiedLayerNormalization"
 
 
 def fold_factors_into_norms(model: ir.Model) -> None:
@@ -19,6 +20,56 @@ def fold_factors_into_norms(model: ir.Model) -> None:
             scaled = [edit("Mul", each, factors) for each in weights]
             edit.replace([edit(norm.op_type, source, *scaled, **norm.attributes)])
             model.graph.remove(norm, safe=True)
+
+
+def fold_factors_into_gated_scales(model: ir.Model) -> None:
+    """Those of a gated MLP's last matmul go into the scales of the columns that are not gates."""
+    for node in nodes_of(model, "Mul"):
+        gated, factors = inputs_of(node)
+        if not factors.is_initializer() or not (path := _made_by(gated, "Mul")):
+            continue
+        _, up = inputs_of(path[0])
+        if not (path := _made_by(up, "Split", "MatMul")) or up.index() != 1:
+            continue
+        if not (path := _made_by(inputs_of(path[-1])[1], "DequantizeLinear")):
+            continue
+        (restore,) = path
+        if "block_size" in restore.attributes or "axis" not in restore.attributes:
+            continue
+        edit, scales = Editor(restore), inputs_of(restore)[1]
+        ones = edit("Div", factors, factors)
+        by_column = edit("Concat", ones, factors, axis=0)
+        restore.replace_input_with(1, edit("Mul", scales, by_column))
+        node.outputs[0].replace_all_uses_with(gated)
+        model.graph.remove(node, safe=True)
+
+
+def _made_by(value: ir.Value, *op_types: str) -> list[ir.Node]:
+    """The nodes behind it, by their first inputs, if they are of those types and serve only it."""
+    path = []
+    for op_type in op_types:
+        node = value.producer()
+        if node is None or node.op_type != op_type or len(value.uses()) != 1:
+            return []
+        path.append(node)
+        value = inputs_of(node)[0]
+    return path
+
+
+def add_inside_norms(model: ir.Model) -> None:
+    """A residual's sum and the norm that follows it become one node, which gives both."""
+    for norm in nodes_of(model, "RMSNormalization"):
+        total, weight = inputs_of(norm)
+        add = total.producer()
+        if add is None or add.op_type != "Add" or any(x.is_initializer() for x in inputs_of(add)):
+            continue
+        edit, epsilon = Editor(norm), norm.attributes["epsilon"].as_float()
+        normed, *statistics, total = edit.add(_SKIP_NORM, [*add.inputs, weight], 4, epsilon=epsilon)
+        for each in statistics:
+            each.name = ""
+        edit.replace([normed])
+        Editor(add).replace([total])
+    model.graph.sort()  # a sum may have been read before its norm
 
 
 def rotate_inside_attention(model: ir.Model) -> None:
