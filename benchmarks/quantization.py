@@ -31,7 +31,7 @@ UNSEEN = [
     *("hubble_deep_field.jpg", "moon.png", "page.png", "phantom.png", "rocket.jpg"),
 ]
 UNSEEN_QUESTIONS = ("Can you describe this picture?", "What do you notice here? Be thorough.")
-ANSWER_TOKENS, BATCH = 128, 10
+ANSWER_TOKENS, BATCH, RTX = 128, 10, Target.TENSORRT_RTX
 # By name: the scheme, and whether it is calibrated.
 BUILDS = {
     "int8, plain": ("int8", False),
@@ -62,6 +62,12 @@ def source_answers(manifest):
     ]
 
 
+def alone(bundle):
+    """At the default batch of one, which `benchmarks.speed` times and which rounds the most."""
+    limits = bundle.manifest.limits.model_copy(update={"max_batch": 1})
+    return Bundle(bundle.folder, bundle.manifest.model_copy(update={"limits": limits}))
+
+
 def agreement(bundle, backend, answers):
     """The bundle is fed transformers' tokens."""
     model, logits = LoadedModel(bundle, Placement.on(backend)), [[] for _ in answers]
@@ -72,7 +78,8 @@ def agreement(bundle, backend, answers):
         return tokens[len(own) - 1] if len(own) < len(tokens) else None
 
     prompts = (model.prompter(turns) for turns, _ in answers)
-    follow(model.decoder, BATCH, ((p, model.tower.encode(p.media)) for p in prompts), next_token)
+    batch = bundle.manifest.limits.max_batch
+    follow(model.decoder, batch, ((p, model.tower.encode(p.media)) for p in prompts), next_token)
     ours = torch.from_numpy(np.concatenate(logits)).log_softmax(1)
     theirs = torch.from_numpy(np.concatenate([each.logits for _, each in answers])).log_softmax(1)
     top_1 = (ours.argmax(1) == theirs.argmax(1)).float().mean()
@@ -100,12 +107,12 @@ def main():
             manifest, answers = bundle.manifest, answers or source_answers(bundle.manifest)
             stored = sum(manifest.file_sizes[each.weights] for each in manifest.components)
             fp32 = sum(4 * each.export.quantization.parameters for each in manifest.components)
-            backends = OrtBackend(Target.CPU), CpuCheckBackend(Target.TENSORRT_RTX)
+            runs = (alone(bundle), OrtBackend(Target.CPU)), (bundle, CpuCheckBackend(RTX))
             cells = [
                 *(name, f"{stored / fp32:.1%}"),
                 f"{manifest.decoder.export.quantization.layer_bits:.2f}",
                 f"{run.seconds:.0f} s",
-                *(agreement(bundle, backend, answers) for backend in backends),
+                *(agreement(*each, answers) for each in runs),
                 f"{manifest.quality.top_1:.3f}, {manifest.quality.kl:.4f}",
             ]
             print("|", " | ".join(cells), "|", flush=True)

@@ -5,8 +5,10 @@ import onnx_ir as ir
 import onnxruntime
 import pytest
 
+from mmexport import Pipeline
 from mmexport.export.build import build
 from mmexport.export.cpu_check import CpuCheckBackend
+from mmexport.export.limits import WantedLimits
 from mmexport.export.lowering import ort_integers
 from mmexport.export.options import BuildOptions, WantedQuantization
 from mmexport.export.rebuild import rebuild
@@ -22,7 +24,7 @@ from mmexport.runtime.placement import Placement
 from tests import checkpoints, families
 from tests.executions import RTX
 from tests.families import FAMILIES, conversations
-from tests.support import copy_of, overwrite_weight
+from tests.support import CAT, ask, copy_of, overwrite_weight
 from tests.test_conformance import outputs_of, prompt_of
 from tests.test_primitive import check_published
 
@@ -115,6 +117,11 @@ def test_the_cpu_runs_every_matmul_on_an_integer_kernel(
     assert "MatMulNBits" in ops["decoder"]
     assert not ops["decoder"] & {"MatMul", "FusedMatMul", "Gemm", "DequantizeLinear"}
     assert not ops["tower"] & {"If", "BitwiseXor", "DequantizeLinear"}
+    if precision == "fp32":
+        nodes = ir.load(tmp_path / "optimised.onnx").graph
+        assert "SkipSimplifiedLayerNormalization" in ops["decoder"]
+        read = "".join(x.name for node in nodes for x in node.inputs if x)
+        assert "down_proj.weight/factors" not in read
 
 
 def test_a_tied_head_runs_on_an_integer_kernel_too(tmp_path):
@@ -205,3 +212,16 @@ def test_a_request_is_not_affected_by_its_neighbours(quantized, scheme):
         model.decoder.prefill(prompt, model.tower.encode(prompt.media))
     steps = [[each.logits() for each in model.decoder.decode([token] * 3)] for token in (5, 6)]
     np.testing.assert_allclose(np.swapaxes(steps, 0, 1), alone, 0, 1e-4)
+
+
+@pytest.mark.parametrize("question", ["Say", "Say."])
+def test_with_wider_blocks_an_answer_is_not_affected_by_the_prefix_cache(
+    quantized, tmp_path, question
+):
+    options = BuildOptions(limits=WantedLimits(max_batch=1))
+    built, _ = rebuild(quantized("qwen2_vl", "w8a8", "fp32").folder, tmp_path / "new", options, len)
+    assert built.manifest.kernel_block(built.manifest.decoder, Scheme.W8A8) == 128
+    pipeline, messages = Pipeline(built.folder), ask(question, CAT)
+    first, again = (pipeline.generate(messages, max_new_tokens=4, logprobs=3) for _ in "ab")
+    assert again.cached_tokens > first.cached_tokens == 0
+    assert again.logprobs == first.logprobs

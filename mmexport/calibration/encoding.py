@@ -58,9 +58,9 @@ class InputRounding:
         return (nearest(wide / scale, self.kind) * scale).to(x.dtype)
 
 
-def rounded_in_blocks(x: Tensor) -> Tensor:
+def rounded_in_blocks(x: Tensor, size: int = BLOCK) -> Tensor:
     """As ONNX Runtime's kernel for quantised weights rounds its input."""
-    blocks = x.split(BLOCK, dim=-1)
+    blocks = x.split(size, dim=-1)
     steps = [block.abs().amax(dim=-1, keepdim=True).clamp(min=1e-30) / 127 for block in blocks]
     return torch.cat([(b / step).round() * step for b, step in zip(blocks, steps, strict=True)], -1)
 

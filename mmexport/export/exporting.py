@@ -131,7 +131,8 @@ class Exporter:
             fields["rounding_error"] = error_of(exact._replace(steps=written.steps), precision)
         if quantization:
             in_graph = exact._replace(changes=partial(input_changes, store, "graph"))
-            in_kernels = exact._replace(changes=partial(input_changes, store, quantization.scheme))
+            block = self._manifest.kernel_block(component, quantization.scheme)
+            in_kernels = exact._replace(changes=partial(input_changes, store, block))
             errors = {"kernel_error": error_of(in_kernels, Precision.FP32)}
             if quantization.scheme.rounds_inputs:
                 errors["input_error"] = error_of(in_graph, Precision.FP32)

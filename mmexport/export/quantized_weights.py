@@ -15,7 +15,6 @@ from mmexport.export.qdq import FACTORS, INPUT_SCALE, SCALES
 from mmexport.export.weights import WeightStore
 from mmexport.graphs.blocks import Step, Weight, weights_of
 from mmexport.graphs.torch_backend import PIECE, InputChanges, WeightReader
-from mmexport.runtime.choices import Scheme
 
 _TYPES: dict[Kind, ir.DataType] = {
     "int8": ir.DataType.INT8,
@@ -85,9 +84,9 @@ def _restored(store: WeightStore, weight: Weight, dtype: torch.dtype) -> Iterato
 
 
 def input_changes(
-    store: WeightStore, rounds: Literal["none", "graph"] | Scheme, step: Step
+    store: WeightStore, rounds: Literal["none", "graph"] | int, step: Step
 ) -> InputChanges:
-    """`rounds` is which inputs: none, the graph's, or also those that a scheme's kernels round.
+    """`rounds` is which inputs: none, the graph's, or also the others, in blocks of that size.
 
     Those that the graph rounds are clipped in any case.
     """
@@ -98,7 +97,7 @@ def input_changes(
         scale, factors = (_part(store, weight.name, part) for part in (INPUT_SCALE, FACTORS))
         rounding = InputRounding(_KINDS[store.tensors[weight.name].dtype], scale, factors)
         change = rounding.clipped if rounds == "none" else rounding.rounded
-        if isinstance(rounds, Scheme) and scale is None:
+        if isinstance(rounds, int) and scale is None:
             changes[parameter.removesuffix(".weight")] = partial(_in_kernel, rounding, rounds)
         else:
             changes[parameter.removesuffix(".weight")] = change
@@ -109,5 +108,5 @@ def _part(store: WeightStore, name: str, part: str) -> Tensor | None:
     return store.named(f"{name}/{part}") if f"{name}/{part}" in store.tensors else None
 
 
-def _in_kernel(rounding: InputRounding, scheme: Scheme, x: Tensor) -> Tensor:
-    return rounded_in_blocks(rounding.clipped(x), scheme)
+def _in_kernel(rounding: InputRounding, block: int, x: Tensor) -> Tensor:
+    return rounded_in_blocks(rounding.clipped(x), block)

@@ -4,12 +4,12 @@ from typing import Annotated
 
 from pydantic import ConfigDict, Field, NonNegativeInt, PositiveInt
 
-from mmexport.runtime.choices import Precision, Target
+from mmexport.runtime.choices import Precision, Scheme, Target
 from mmexport.runtime.components import Component, FileName
 from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.media.specs import Kind, MediaSpecs
 from mmexport.runtime.positions import Positions
-from mmexport.runtime.quality import Quality
+from mmexport.runtime.quality import BLOCK, Quality
 from mmexport.runtime.record import Record
 
 FORMAT_VERSION = 1
@@ -115,6 +115,16 @@ class Manifest(Record):
     def row_width(self) -> int:
         """Of the rows that the tower gives."""
         return int(self.tower.ports["media_rows"].shape[-1])
+
+    def kernel_block(self, component: Component, scheme: Scheme) -> int:
+        """Inputs that the CPU's kernel for quantised weights rounds together.
+
+        Twice the usual number decodes an eighth faster. But it loses more on inputs that were not
+        smoothed, and sums a pair of rows unlike a single one: so a row's place must never vary.
+        """
+        is_alone = self.limits.max_batch == 1 and len(self.decoders) == 1
+        is_faster = scheme == Scheme.W8A8 and "logits" in component.ports
+        return 2 * BLOCK if is_alone and is_faster else BLOCK
 
     def require_decoder(self) -> None:
         if not self.decoders:

@@ -17,7 +17,6 @@ from mmexport.runtime.choices import Target
 from mmexport.runtime.components import Component, Port, Stage
 from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.media.threads import compute_threads, usable_cores
-from mmexport.runtime.quality import kernel_block
 
 # ONNX's own type numbers, since ONNX Runtime knows no numpy type for bfloat16.
 _ELEMENT_TYPES = {"float32": 1, "int32": 6, "bool": 9, "float16": 10, "bfloat16": 16}
@@ -143,6 +142,6 @@ class OrtBackend(Backend):
         # 4 rounds each row to int8 in blocks, and 1 computes in fp32.
         accuracy = "4" if self.rounds_inputs else "1"
         options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", accuracy)
-        block = kernel_block(component.scheme)
+        block = bundle.manifest.kernel_block(component, component.scheme)
         options.add_session_config_entry("session.qdq_matmulnbits_block_size", str(block))
         return options
