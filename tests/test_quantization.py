@@ -24,7 +24,7 @@ from mmexport.runtime.placement import Placement
 from tests import checkpoints, families
 from tests.executions import RTX
 from tests.families import FAMILIES, conversations
-from tests.support import CAT, ask, copy_of, overwrite_weight
+from tests.support import ask, copy_of, overwrite_weight
 from tests.test_conformance import outputs_of, prompt_of
 from tests.test_primitive import check_published
 
@@ -214,14 +214,16 @@ def test_a_request_is_not_affected_by_its_neighbours(quantized, scheme):
     np.testing.assert_allclose(np.swapaxes(steps, 0, 1), alone, 0, 1e-4)
 
 
-@pytest.mark.parametrize("question", ["Say", "Say."])
-def test_with_wider_blocks_an_answer_is_not_affected_by_the_prefix_cache(
-    quantized, tmp_path, question
-):
+def test_with_wider_blocks_an_answer_is_not_affected_by_the_prefix_cache(quantized, tmp_path):
     options = BuildOptions(limits=WantedLimits(max_batch=1))
     built, _ = rebuild(quantized("qwen2_vl", "w8a8", "fp32").folder, tmp_path / "new", options, len)
     assert built.manifest.kernel_block(built.manifest.decoder, Scheme.W8A8) == 128
-    pipeline, messages = Pipeline(built.folder), ask(question, CAT)
-    first, again = (pipeline.generate(messages, max_new_tokens=4, logprobs=3) for _ in "ab")
-    assert again.cached_tokens > first.cached_tokens == 0
-    assert again.logprobs == first.logprobs
+    cold, warm = Pipeline(built.folder, prefix_cache=0), Pipeline(built.folder)
+    others = warm.generate(ask("~" * 40), max_new_tokens=1).prompt_tokens - 40
+    for length in (100, 101, 512, 513, 514, 531):  # odd and even, and around the end of a chunk
+        first, again = (
+            each.generate(ask("~" * (length - others)), max_new_tokens=3, logprobs=3)
+            for each in (cold, warm)
+        )
+        assert (first.prompt_tokens, again.logprobs) == (length, first.logprobs)
+        assert again.cached_tokens

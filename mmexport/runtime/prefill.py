@@ -20,9 +20,9 @@ def chunk_inputs(
 ) -> Iterator[dict[str, Array]]:
     size = profile["sequence"].max
     starts = list(rows[::size])
-    # A lone row takes other kernels. Its results would depend on where a prompt is cut.
-    if len(starts) > 1 and starts[-1] == rows.stop - 1 and size > 2:
-        starts[-1] -= 1
+    # A lone row takes other kernels, and some take rows in pairs: neither may depend on the cuts.
+    if len(starts) > 1 and starts[-1] == rows.stop - 1 and size > 3:
+        starts[-1] -= 2
     for start, stop in pairwise([*starts, rows.stop]):
         chunk = slice(start, stop)
         yield {

@@ -7,7 +7,6 @@ from contextlib import AbstractContextManager
 from itertools import dropwhile, islice
 from typing import Any
 
-import av
 import numpy as np
 from av.video.frame import PictureType
 
@@ -16,7 +15,6 @@ from mmexport.runtime.media.limits import MOST_FRAMES
 
 # Their packets say when each picture is shown. Others, such as AVI, leave that to the decoder.
 _TIMED_FORMATS = ("mov", "matroska")
-_SAMPLED_PACKETS = 20_000
 Opened = AbstractContextManager[Any]  # gives the stream
 
 
@@ -32,8 +30,6 @@ class FrameIndex:
             self.packets += 1
             keyframes += [packet.pts] * packet.is_keyframe
             stamps += [packet.pts] * (not packet.is_discard)
-            if self.packets == _SAMPLED_PACKETS and stamps:
-                _check_count(int(self.packets * _whole_over_read(stream, stamps[0], packet)))
         _check_count(len(stamps))
         if keyframes and None not in (
             *stamps,
@@ -101,18 +97,6 @@ class FrameIndex:
 def _packets(stream: Any) -> Iterator[Any]:
     packets = dropwhile(lambda each: not each.is_keyframe, stream.container.demux(stream))
     return (packet for packet in packets if packet.size)
-
-
-def _whole_over_read(stream: Any, start: int | None, packet: Any) -> float:
-    """The file over what has been read of it, or 0 if unknown. Counting it all takes seconds.
-
-    Stated lengths can be wrong, so the bytes must roughly agree with the time.
-    """
-    box = stream.container
-    if start is None or not (box.duration and packet.pos and (packet.pts or 0) > start):
-        return 0
-    by_time = box.duration / av.time_base / ((packet.pts - start) * stream.time_base)
-    return float(min(by_time, 2 * box.size / packet.pos))
 
 
 def _pick(frames: Iterator[Any], indices: Sequence[int]) -> Iterator[Any]:
