@@ -93,14 +93,14 @@ def test_a_recording_that_states_no_length_is_counted_first(tmp_path, monkeypatc
         read_messages(ask("", {"audio": path}))
 
 
-def test_a_long_video_is_judged_by_its_start_but_not_one_with_a_long_pause(tmp_path, monkeypatch):
-    noise = list(np.random.default_rng(0).integers(0, 255, (100, 32, 32, 3), np.uint8))
-    steady = write_video(tmp_path / "steady.mkv", noise)
-    paused = write_video(tmp_path / "paused.mkv", noise[:30], times=[*range(29), 1000])
+def test_a_long_video_is_judged_by_samples_but_a_variable_rate_is_counted(tmp_path, monkeypatch):
+    steady = write_video(tmp_path / "steady.mkv", numbered_frames(100))
+    slowing = [*range(20), *range(20, 2000, 50)]
+    varying = write_video(tmp_path / "varying.mkv", numbered_frames(60), times=slowing)
     monkeypatch.setattr(video_decoding, "MOST_FRAMES", 80)
-    monkeypatch.setattr(video_decoding, "_SAMPLED_PACKETS", 20)
-    assert read_messages(ask("", {"video": paused}))[0].media[0].count == 30
-    packets = video_decoding._packets
+    monkeypatch.setattr(video_decoding, "_PACKETS_AT_A_PLACE", 3)
+    assert read_messages(ask("", {"video": varying}))[0].media[0].count == 60
+    packets = video_decoding._packets  # so that counting cannot find too many
     monkeypatch.setattr(video_decoding, "_packets", lambda stream: islice(packets(stream), 20))
     with pytest.raises(MMExportError, match="over 80 frames"):
         read_messages(ask("", {"video": steady}))

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from itertools import dropwhile, islice
 from typing import Any
 
+import av
 import numpy as np
 from av.video.frame import PictureType
 
@@ -15,14 +16,19 @@ from mmexport.runtime.media.limits import MOST_FRAMES
 
 # Their packets say when each picture is shown. Others, such as AVI, leave that to the decoder.
 _TIMED_FORMATS = ("mov", "matroska")
+_PLACES, _PACKETS_AT_A_PLACE = 32, 500
 Opened = AbstractContextManager[Any]  # gives the stream
 
 
 class FrameIndex:
     """From the packets alone, since many containers state no count or a wrong one."""
 
-    def __init__(self, stream: Any) -> None:
+    def __init__(self, stream: Any, opened: Callable[[], Opened]) -> None:
         _check_count(stream.frames)
+        seconds = (stream.container.duration or 0) / av.time_base
+        if not stream.frames and seconds * (stream.guessed_rate or 0) > MOST_FRAMES:
+            with opened() as other:  # counting so many would take seconds, and a rate may vary
+                _check_count(round(seconds * _lowest_rate(other)))
         stamps: list[int | None] = []
         keyframes: list[int] = []
         self.packets = 0
@@ -97,6 +103,21 @@ class FrameIndex:
 def _packets(stream: Any) -> Iterator[Any]:
     packets = dropwhile(lambda each: not each.is_keyframe, stream.container.demux(stream))
     return (packet for packet in packets if packet.size)
+
+
+def _lowest_rate(stream: Any) -> float:
+    """In frames a second, among places all through the file. 0 if it cannot be told."""
+    box, rates = stream.container, []
+    for place in range(_PLACES):
+        try:
+            box.seek((box.start_time or 0) + box.duration * place // _PLACES)
+            packets = islice(_packets(stream), _PACKETS_AT_A_PLACE)
+            times = [packet.pts for packet in packets if packet.pts is not None]
+        except av.FFmpegError:
+            return 0
+        span = max(times, default=0) - min(times, default=0)
+        rates.append((len(times) - 1) / float(span * stream.time_base) if span else 0)
+    return min(rates)
 
 
 def _pick(frames: Iterator[Any], indices: Sequence[int]) -> Iterator[Any]:

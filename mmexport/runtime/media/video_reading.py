@@ -51,8 +51,9 @@ class Video(ABC):
 class VideoFile(Video):
     def __init__(self, source: Encoded, label: str, choice: FrameChoice) -> None:
         self._source, self._label, self.choice = source, label, choice
-        with open_stream(source, "video", label) as stream:
-            self._index = FrameIndex(stream)
+        self._opened = partial(open_stream, source, "video", label)
+        with self._opened() as stream:
+            self._index = FrameIndex(stream, self._opened)
             if self._index.packets < stream.frames * (1 - MAX_DAMAGED_SHARE):
                 counts = self._index.packets, stream.frames
                 logger.warning("%s may be cut short: it holds %d of its %d frames", label, *counts)
@@ -60,8 +61,7 @@ class VideoFile(Video):
         self.size = next(self.frames([0])).size
 
     def frames(self, indices: Sequence[int]) -> Iterator[Image.Image]:
-        opened = partial(open_stream, self._source, "video", self._label)
-        for frame in self._index.frames(opened, indices):
+        for frame in self._index.frames(self._opened, indices):
             try:
                 image = _picture_of(frame)
             except (av.FFmpegError, ValueError) as error:
