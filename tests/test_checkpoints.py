@@ -308,7 +308,8 @@ def test_stop_strings_become_the_default(source):
 def test_end_tokens_that_the_generation_config_lacks_come_from_the_models(source):
     (source / "generation_config.json").write_text('{"top_k": 3}')
     setting("config", eos_token_id=[5, 7])(source)
-    assert read(source).text.sampling.end_token_ids == (5, 7)
+    text = read(source).text
+    assert text.sampling.end_token_ids == (5, 7, text.tokenizer.token_to_id("<|im_end|>"))
 
 
 @pytest.mark.parametrize("family", ["qwen2_vl", "tarsier2"])

@@ -117,6 +117,12 @@ def test_bad_messages_say_what_and_where(messages, message):
         read_messages(messages)
 
 
+def test_a_datasets_spare_keys_are_passed_over():
+    part = {"type": "text", "text": "a", "image": {"bytes": None}, "image_url": {"url": ""}}
+    (turn,) = read_messages([{"role": "user", "content": [part], "images": np.array([])}])
+    assert turn.parts == ("a",)
+
+
 def test_a_malformed_exif_tag_does_not_hide_a_good_photo():
     orientation = struct.pack("<HHII", 0x0112, 3, 1, 6)
     width_as_text = struct.pack("<HHI4s", 0x0100, 2, 4, b"abc")

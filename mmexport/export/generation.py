@@ -54,12 +54,15 @@ def default_sampling(checkpoint: Checkpoint, defaults: Json, tokenizer_end: int 
     of_model = {**defaults, **text_config, **given(checkpoint.config)}
     if not fields:  # transformers then takes them from the model's config
         file, fields = "config.json", of_model
-    if fields.get("eos_token_id") is None:  # the tokenizer knows only one of several
+    if lacks_end := fields.get("eos_token_id") is None:
         fields = {**fields, "eos_token_id": of_model.get("eos_token_id")}
     config = parse(GenerationConfig, fields, file)
     if config.do_sample:
         parse(UnusedFilters, fields, file)
-    end = tokenizer_end if config.eos_token_id is None else config.eos_token_id
+    end = config.eos_token_id
+    ends = [end] if isinstance(end, int) else list(end or ())
+    if lacks_end and tokenizer_end is not None and tokenizer_end not in ends:  # a fine-tune's
+        ends.append(tokenizer_end)
     stop = config.stop_strings
     return Sampling(
         max_new_tokens=config.max_new_tokens,
@@ -67,6 +70,6 @@ def default_sampling(checkpoint: Checkpoint, defaults: Json, tokenizer_end: int 
         top_k=config.top_k,
         top_p=config.top_p,
         repetition_penalty=config.repetition_penalty,
-        end_token_ids=(end,) if isinstance(end, int) else tuple(end or ()),
+        end_token_ids=tuple(ends),
         stop=(stop,) if isinstance(stop, str) else stop,
     )

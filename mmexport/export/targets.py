@@ -2,7 +2,6 @@
 
 import importlib
 import math
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -18,6 +17,7 @@ from mmexport.runtime.backends.tensorrt import MODULES
 from mmexport.runtime.choices import Lowering, Precision, Scheme, Target
 from mmexport.runtime.choosing import ENGINE_TARGETS, wants_tensorrt_tower
 from mmexport.runtime.errors import MMExportError
+from mmexport.runtime.manifest import version_numbers
 
 OLDEST_TENSORRT = (10, 3)
 # The first versions whose TRT_Attention takes the lengths of a cache as we give them.
@@ -143,10 +143,6 @@ def check_schemes(
             )
         if Target.TENSORRT in targets and unbuildable_reason(Target.TENSORRT) is None:
             check_scheme(scheme, cuda.find_gpu(device))
-
-
-def version_numbers(version: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", version)))
 
 
 def _tensorrt_target(engines: bool) -> Target:

@@ -13,7 +13,7 @@ from mmexport.runtime.choices import Target
 from mmexport.runtime.components import Component
 from mmexport.runtime.digests import digest_of, holds
 from mmexport.runtime.errors import MMExportError, first_problem
-from mmexport.runtime.manifest import FORMAT_VERSION, Manifest
+from mmexport.runtime.manifest import FORMAT_VERSION, Manifest, version_numbers
 
 MANIFEST_FILE = "manifest.json"
 TOKENIZER_FILE = "tokenizer.json"
@@ -55,7 +55,7 @@ class Bundle:
             return cls(folder, Manifest.model_validate(fields))
         except ValidationError as error:
             problem, writer = first_problem(error), known.get("mmexport_version", __version__)
-            if writer != __version__ and error.errors()[0]["type"] != "missing":
+            if version_numbers(str(writer)) > version_numbers(__version__):
                 raise MMExportError(
                     f"{path} is from mmexport {writer}, and {__version__} cannot read it "
                     f"({problem}): upgrade mmexport"

@@ -1,5 +1,6 @@
 """The schema of `manifest.json`. All that differs between families is data in here."""
 
+import re
 from typing import Annotated
 
 from pydantic import ConfigDict, Field, NonNegativeInt, PositiveInt
@@ -13,6 +14,10 @@ from mmexport.runtime.quality import BLOCK, Quality
 from mmexport.runtime.record import Record
 
 FORMAT_VERSION = 1
+
+
+def version_numbers(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d{1,9}", version)))
 
 
 class PromptSpec(Record):

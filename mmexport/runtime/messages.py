@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Final, Literal
 
+import numpy as np
 from pydantic import ValidationError
 
 from mmexport.runtime.errors import MMExportError, first_problem
@@ -100,7 +101,7 @@ def _read_turn(message: object, where: str, origin: Origin) -> tuple[str, list[_
     role, content = message.get("role"), message.get("content")
     if not isinstance(role, str) or role not in _ROLES:
         raise MMExportError(f"{where} has role {role!r}: use system, user or assistant")
-    for kind in KINDS:
+    for kind in KINDS if role != "assistant" else ():  # OpenAI's answers may have an audio id
         if _is_given(message.get(kind)) or _is_given(message.get(f"{kind}s")):
             raise MMExportError(
                 f'{where} has its {kind} beside "content": put it inside, as in "content": '
@@ -154,7 +155,15 @@ def _open_part(part: object, where: str, origin: Origin) -> Sequence[_Opened]:
 
 def _is_given(value: object) -> bool:
     """Datasets give every row the same keys, and leave the spare ones empty."""
-    return bool(value) if isinstance(value, str | list | tuple) else value is not None
+    if isinstance(value, Mapping):
+        return any(each is not None and _is_filled(each) for each in value.values())
+    return value is not None and _is_filled(value)
+
+
+def _is_filled(value: object) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.size > 0
+    return bool(value) if isinstance(value, str | list | tuple) else True
 
 
 def _resolved(source: object, origin: Origin, where: str) -> object:

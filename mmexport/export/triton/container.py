@@ -7,9 +7,9 @@ from importlib.metadata import requires
 from pathlib import Path
 
 from mmexport.export.options import Progress
-from mmexport.export.targets import version_numbers
 from mmexport.runtime.cache_folder import replacing
 from mmexport.runtime.choices import Target
+from mmexport.runtime.manifest import version_numbers
 from mmexport.runtime.serving.triton_folder import Contents
 
 # The container release that has each version of TensorRT.

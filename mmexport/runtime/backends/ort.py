@@ -35,7 +35,8 @@ def _on_device(memory: Memory) -> AbstractContextManager[None]:
 
 
 def _check_is_beside(weights: Path, graph: Path) -> None:
-    if weights.resolve().parent not in (graph.parent.resolve(), graph.resolve().parent):
+    folders = graph.parent.resolve(), graph.resolve().parent
+    if not any(map(weights.resolve().is_relative_to, folders)):
         raise MMExportError(
             f"{weights} links to another folder, which ONNX Runtime does not allow: copy the "
             "file here, or link the whole bundle"
