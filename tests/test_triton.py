@@ -43,6 +43,21 @@ class TritonPythonModel:
         call.run()
         return [triton.InferenceResponse([triton.Tensor("y", y.read().astype("float32"))])]
 """
+_REPORTER = f"""
+import sys; sys.path.insert(0, {str(Path(__file__).parents[1])!r})
+from concurrent.futures import ThreadPoolExecutor
+from mmexport.runtime.serving.triton_metrics import TritonMetrics
+class TritonPythonModel:
+    def initialize(self, args):
+        self.metrics = TritonMetrics(dict(model="reporter"))
+        with ThreadPoolExecutor(8) as threads:
+            list(threads.map(self.report, range(1000)))
+    def report(self, number):
+        self.metrics.observe("first_token_seconds", number)
+        self.metrics.add("generated_tokens_total", number)
+        self.metrics.count_request("ok")
+    def execute(self, requests): ...
+"""
 
 
 def add(repository, name, *arguments):
@@ -301,3 +316,13 @@ def test_bf16_reaches_another_model_and_comes_back(server):
         (folder / "model.py").write_text(source)
     load(server, "echo", "caller")
     assert generate(server, "caller", x=[0.5, 3])[1][0]["y"] == [0.5, 3]
+
+
+def test_requests_that_report_together_are_all_counted(server):
+    (folder := server.repository / "reporter" / "1").mkdir(parents=True)
+    (folder.parent / "config.pbtxt").write_text('backend: "python"\n')
+    (folder / "model.py").write_text(_REPORTER)
+    load(server, "reporter")
+    assert server.metric("mmexport_requests_total", model="reporter") == 1000
+    for name in ("first_token_seconds_sum", "generated_tokens_total"):
+        assert server.metric(f"mmexport_{name}", model="reporter") == sum(range(1000))

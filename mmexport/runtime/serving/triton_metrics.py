@@ -1,5 +1,6 @@
 """Our metrics in Triton's own endpoint."""
 
+import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +13,8 @@ class TritonMetrics:
     def __init__(self, labels: Mapping[str, str]) -> None:
         kinds = triton.MetricFamily
         self._families: list[Any] = []  # which must outlive their metrics
+        # Triton drops the GIL to update a metric, and two updates at once crash the whole server.
+        self._updating = threading.Lock()
 
         def family(name: str, description: str, kind: object) -> Any:
             self._families.append(kinds(f"mmexport_{name}", description, kind))
@@ -29,13 +32,17 @@ class TritonMetrics:
             self._metrics[name] = histograms.Metric(dict(labels), metrics.BUCKETS)
 
     def count_request(self, outcome: str) -> None:
-        self._metrics[outcome].increment(1)
+        with self._updating:
+            self._metrics[outcome].increment(1)
 
     def add(self, counter: str, amount: int) -> None:
-        self._metrics[counter].increment(amount)
+        with self._updating:
+            self._metrics[counter].increment(amount)
 
     def set(self, gauge: str, value: int) -> None:
-        self._metrics[gauge].set(value)
+        with self._updating:
+            self._metrics[gauge].set(value)
 
     def observe(self, histogram: str, seconds: float) -> None:
-        self._metrics[histogram].observe(seconds)
+        with self._updating:
+            self._metrics[histogram].observe(seconds)
