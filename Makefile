@@ -6,12 +6,18 @@ MODEL := HuggingFaceTB/SmolVLM-256M-Instruct
 BUNDLE := bundles/smolvlm
 PHOTO = $(shell $(BIN)/python -c "import skimage; print(skimage.data_dir)")/chelsea.png
 
-.PHONY: demo test lint
+# Compiling only what is imported is quicker than letting pip compile everything.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test lint pytest
 
 demo: $(BUNDLE)/manifest.json
 	$(BIN)/mmexport run $(BUNDLE) --image "$(PHOTO)" --prompt "Describe this photo in two sentences."
 
-test: lint $(TRITON)/.installed
+test:
+	$(MAKE) --jobs 2 lint pytest
+
+pytest: $(TRITON)/.installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2
 
 lint: $(INSTALLED)
@@ -26,10 +32,10 @@ $(BUNDLE)/manifest.json: $(INSTALLED)
 # torch is held to the version that the tests and benchmarks were run with.
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable ".[dev]" torch==2.13.0
+	$(BIN)/pip install --quiet --no-compile --editable ".[dev]" torch==2.13.0
 	touch $@
 
 # A real tritonserver, and the numpy that its Python backend needs.
 $(TRITON)/.installed: $(INSTALLED)
-	$(BIN)/pip install --quiet --no-deps --upgrade --target $(TRITON) nvidia-pytriton==0.7.0 numpy==1.26.4
+	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $(TRITON) nvidia-pytriton==0.7.0 numpy==1.26.4
 	touch $@

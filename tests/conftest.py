@@ -5,7 +5,10 @@ import os
 import pickle
 import shutil
 from functools import partial
+from hashlib import sha256
 
+import onnx
+import onnx_ir as ir
 import pytest
 from filelock import FileLock
 
@@ -34,15 +37,16 @@ SHARED = "shared_"
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _trace_each_block_once():
-    """Tracing is most of a tiny build, and many builds have the same blocks."""
-    trace, traces = assembly.trace, {}
+def _trace_each_block_once(once):
+    """Tracing is most of a tiny build, and many builds, in any worker, have the same blocks."""
+    trace = assembly.trace
 
     def remembered(block, precision):
-        key = pickle.dumps(block), precision
-        if key not in traces:
-            traces[key] = trace(block, precision)
-        return traces[key]
+        def write(folder):
+            (folder / "graph").write_bytes(ir.to_proto(trace(block, precision)).SerializeToString())
+
+        folder = once(f"trace {sha256(pickle.dumps(block)).hexdigest()} {precision}", write)
+        return ir.from_proto(onnx.GraphProto.FromString((folder / "graph").read_bytes()))
 
     gc.freeze()  # or every collection walks all that torch and transformers imported
     with pytest.MonkeyPatch.context() as patch:
