@@ -29,7 +29,7 @@ from mmexport.runtime.placement import Placement
 from tests.executions import VARIANTS
 from tests.families import WRITERS, write_samples
 from tests.stand_ins.gpu import StandInGpu
-from tests.support import shared_reference
+from tests.support import copy_of, shared_reference
 
 # More than one prefill chunk, and not a multiple of the cache's rounding.
 MAX_CONTEXT = 700
@@ -95,6 +95,12 @@ def checkpoint(once):
         return once(name, WRITERS[name])
 
     return get
+
+
+@pytest.fixture
+def source(checkpoint, tmp_path):
+    """A checkpoint that a test may alter."""
+    return copy_of(checkpoint("qwen2_vl"), tmp_path)
 
 
 @pytest.fixture(scope="session")

@@ -32,7 +32,6 @@ from tests.support import (
     CAT,
     ask,
     contents,
-    copy_of,
     edit_json,
     error_of,
     merge_shards,
@@ -63,11 +62,6 @@ def build_for_cpu(source, destination, precision=None):
     return build(
         Source(model=str(source)), destination, BuildOptions([Target.CPU], precision), print
     )
-
-
-@pytest.fixture
-def source(checkpoint, tmp_path):
-    return copy_of(checkpoint("qwen2_vl"), tmp_path)
 
 
 @pytest.fixture

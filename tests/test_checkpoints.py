@@ -1,89 +1,23 @@
 """Checkpoints as people have them: each reads like the clean one, or is refused by its cause."""
 
-import codecs
-import hashlib
-import json
 import shutil
-import socket
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 
 import pytest
 import torch
 import transformers
-from huggingface_hub import constants
 from safetensors.torch import save_file
 
-from mmexport import MMExportError
-from mmexport.export.hub import locate_settings
-from mmexport.export.planning import read_source
-from mmexport.graphs.blocks import weights_of
-from mmexport.runtime.manifest import Source
+from tests.reading import COMMIT, essence, read, refusal, setting, with_boms, with_only
 from tests.support import copy_of, edit_json, merge_shards
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 INDEX, SHARD = "model.safetensors.index.json", "model-00001-*"
 POINTER = f"version https://git-lfs.example/spec/v1\noid sha256:{'0' * 64}\nsize 9\n"
-COMMIT = "c" * 40
-YARN = {"type": "yarn", "factor": 4}
-
-
-def read(model, **options):
-    return read_source(Source(model=str(model), **options))
-
-
-def refusal(model, **options):
-    with pytest.raises(MMExportError) as caught:
-        read(model, **options)
-    assert "\n" not in str(caught.value)
-    return str(caught.value)
-
-
-def essence(model):
-    """All that a build takes from a checkpoint, without the tensors' names."""
-    definition, text = model.definition, model.text
-    steps = [step for each in definition.components.values() for step in each]
-    tensors = [model.checkpoint.tensor(n) for w in weights_of(steps) for n in w.sources if n]
-    return {
-        "weights": [hashlib.sha1(t.float().numpy().tobytes()).hexdigest() for t in tensors],
-        "shapes": [getattr(step.block, "shape", None) for step in steps],
-        "specs": (definition.media, definition.positions, definition.max_context),
-        "text": (text.prompt, text.sampling, text.tokenizer.to_str()),
-    }
-
-
-def setting(place, **fields):
-    """`place` is a file's stem, and then keys inside it."""
-    stem, *keys = place.split(":")
-
-    def change(part):
-        for key in keys:
-            part = part.setdefault(key, {})
-        part.update(fields)
-
-    def apply(folder):
-        path = folder / f"{stem}.json"
-        if not path.exists():
-            path.write_text("{}")
-        edit_json(path, change)
-
-    return apply
 
 
 @pytest.fixture(scope="module")
 def clean(checkpoint):
     return essence(read(checkpoint("qwen2_vl")))
-
-
-@pytest.fixture
-def source(checkpoint, tmp_path):
-    return copy_of(checkpoint("qwen2_vl"), tmp_path)
-
-
-def with_boms(folder):
-    for path in [*folder.glob("*.json"), *folder.glob("*.jinja")]:
-        path.write_bytes(codecs.BOM_UTF8 + path.read_bytes())
 
 
 def in_one_fp32_file(folder):
@@ -175,16 +109,6 @@ def test_what_only_stands_in_for_a_file_is_named(checkpoint, tmp_path, family, p
     assert f"{path} is a broken link" in refusal(folder)
 
 
-def with_only(*names):
-    def change(folder):
-        for path in folder.glob("model*"):
-            path.unlink()
-        for name in names:
-            (folder / name).write_bytes(b"never opened")
-
-    return change
-
-
 def with_tensors(**shapes):
     extra = {f"model.layers.0.mlp.up_proj.{k}": torch.zeros(shape) for k, shape in shapes.items()}
     return lambda folder: merge_shards(folder, lambda tensors: tensors.update(extra))
@@ -237,183 +161,3 @@ def test_what_is_not_a_model_folder_is_named(source, tmp_path):
     assert "a.gguf is GGUF" in refusal(tmp_path)
     setting("adapter_config", base_model_name_or_path="some/base")(tmp_path)
     assert f"build some/base with --lora {tmp_path}" in refusal(tmp_path)
-
-
-TEXT, VISION, AUDIO = (f"config:{part}_config" for part in ("text", "vision", "audio"))
-IMAGES, SOUND = "processor_config:image_processor", "processor_config:feature_extractor"
-VIDEO, LLM = "video_preprocessor_config", "mllm/config:llm_config"
-
-
-@pytest.mark.parametrize(
-    ("family", "place", "fields", "message"),
-    [
-        ("qwen2_vl", TEXT, {"rope_scaling": YARN}, "type is 'yarn'"),
-        ("qwen2_vl", "config", {"rope_scaling": YARN}, "type is 'yarn'"),
-        ("qwen2_vl", TEXT, {"rope_scaling": {"type": "mrope"}}, "rope_theta is given as 50"),
-        ("qwen2_vl", TEXT, {"rope_theta": 7}, "rope_theta is given as 7"),
-        ("qwen2_vl", TEXT, {"rope_scaling": "yarn"}, "not an object"),
-        ("qwen2_vl", f"{TEXT}:rope_parameters", {"type": "linear"}, "type is 'linear'"),
-        ("qwen2_vl", f"{TEXT}:rope_parameters", {"full_attention": YARN}, "full_attention"),
-        ("qwen2_vl", f"{TEXT}:rope_parameters", {"mrope_interleaved": True}, "mrope_interleaved"),
-        ("qwen2_vl", TEXT, {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ("qwen2_vl", TEXT, {"layer_types": ["sliding_attention"] * 3}, "sliding_attention"),
-        ("qwen2_vl", TEXT, {"is_causal": False}, "is_causal"),
-        ("qwen2_vl", "config", {"use_sliding_window": True}, "use_sliding_window"),
-        ("qwen2_vl", "config", {"rms_norm_eps": 0.1}, "inside text_config and beside it"),
-        ("qwen2_vl", f"{VISION}:rope_parameters", {"rope_type": "yarn"}, "rope_type is 'yarn'"),
-        ("qwen2_vl", IMAGES, {"merge_size": 1}, "merge_size is 1"),
-        ("qwen2_vl", IMAGES, {"size": {"height": 224, "width": 224}}, "size.height"),
-        ("qwen2_vl", IMAGES, {"image_processor_type": "CLIPImageProcessor"}, "CLIP"),
-        ("qwen2_vl", VIDEO, {"num_frames": 8}, "num_frames"),
-        ("qwen2_vl", VIDEO, {"cap_pixels_per_frame": True}, "cap_pixels_per_frame"),
-        ("qwen2_vl", "generation_config", {"no_repeat_ngram_size": 3}, "no_repeat_ngram_size"),
-        ("qwen2_vl", "generation_config", {"do_sample": True, "min_p": 0.1}, "min_p"),
-        ("tarsier2", TEXT, {"rope_scaling": YARN}, "type is 'yarn'"),
-        ("idefics3", TEXT, {"rope_scaling": YARN}, "type is 'yarn'"),
-        ("idefics3", TEXT, {"sliding_window": 8}, "sliding_window is 8"),
-        ("glm_asr", TEXT, {"model_type": "granite"}, "granite"),
-        ("glm_asr", AUDIO, {"rope_scaling": YARN}, "type is 'yarn'"),
-        ("glm_asr", SOUND, {"sampling_rate": 32000}, "sampling_rate"),
-        ("glm_asr", SOUND, {"padding_side": "left"}, "padding_side"),
-        ("glm_asr", SOUND, {"feature_size": 80}, "feature_size is 80"),
-        ("glm4v", "config", {"rope_scaling": YARN}, "rope_scaling"),
-        ("cogvlm2", "config", {"rope_theta": 10000}, "rope_theta"),
-        ("ming_image", f"{LLM}:rope_scaling", {"rope_type": "yarn"}, "rope_type is 'yarn'"),
-        ("ming_image", f"{LLM}:rope_scaling", {"factor": 4}, "factor is 4"),
-        ("ming_image", LLM, {"use_sliding_window": True}, "use_sliding_window"),
-    ],
-)
-def test_an_option_that_is_not_implemented_is_refused(
-    checkpoint, tmp_path, family, place, fields, message
-):
-    folder = copy_of(checkpoint(family), tmp_path)
-    setting(place, **fields)(folder)
-    assert message in refusal(folder)
-
-
-def test_the_towers_other_spellings_are_read_as_transformers_does(source):
-    setting(VISION, rope_parameters=None, rope_theta=30, num_attention_heads=4)(source)
-    config = transformers.AutoConfig.from_pretrained(source).vision_config
-    theirs = transformers.models.qwen2_vl.modeling_qwen2_vl.Qwen2VLVisionRotaryEmbedding(config)
-    assert (
-        list(read(source).definition.media.image.rotary.frequencies) == theirs.inv_freq.tolist() * 2
-    )
-
-
-def test_stop_strings_become_the_default(source):
-    setting("generation_config", stop_strings="END", min_p=0.1)(source)
-    assert read(source).text.sampling.stop == ("END",)
-
-
-def test_end_tokens_that_the_generation_config_lacks_come_from_the_models(source):
-    (source / "generation_config.json").write_text('{"top_k": 3}')
-    setting("config", eos_token_id=[5, 7])(source)
-    text = read(source).text
-    assert text.sampling.end_token_ids == (5, 7, text.tokenizer.token_to_id("<|im_end|>"))
-
-
-@pytest.mark.parametrize("family", ["qwen2_vl", "tarsier2"])
-def test_an_older_vocabulary_gives_the_same_tokens(checkpoint, tmp_path, family):
-    source, text = copy_of(checkpoint(family), tmp_path), "<|im_start|>Describe the picture"
-    setting("tokenizer_config", tokenizer_class="Qwen2Tokenizer")(source)
-    tokenizer = read(source).text.tokenizer
-    tokenizer.model.save(str(source))
-    added = {each.content: id_ for id_, each in tokenizer.get_added_tokens_decoder().items()}
-    setting("added_tokens", **added)(source)
-    (source / "tokenizer.json").unlink()
-    assert read(source).text.tokenizer.encode(text).ids == tokenizer.encode(text).ids
-
-
-class Hub(BaseHTTPRequestHandler):
-    """Serves one folder as any repository. `failure` is a part of a path, a status and a code."""
-
-    def do_GET(self):
-        files = {path.name: path.read_bytes() for path in self.server.folder.iterdir()}
-        tags = {name: hashlib.sha1(data).hexdigest() for name, data in files.items()}
-        (part, status, code), name = self.server.failure, Path(self.path).name
-        if part in self.path:
-            return self.reply(status, b"", {"X-Error-Code": code})
-        if "/resolve/" in self.path:
-            self.server.fetched.add(name)
-            return self.reply(200, files[name], {"ETag": tags[name], "X-Repo-Commit": COMMIT})
-        tree = [{"type": "file", "path": n, "size": len(files[n]), "oid": tags[n]} for n in files]
-        answer = tree if "/tree/" in self.path else {"id": "some/model", "sha": COMMIT}
-        return self.reply(200, json.dumps(answer).encode(), {})
-
-    def do_HEAD(self):
-        self.do_GET()
-
-    def reply(self, status, body, headers):
-        self.send_response(status)
-        for key, value in (headers | {"Content-Length": len(body)}).items():
-            self.send_header(key, value)
-        self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
-
-    def log_message(self, *_):
-        pass
-
-
-def aim_at(monkeypatch, address):
-    endpoint = "http://{}:{}".format(*address)
-    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-
-
-@pytest.fixture
-def hub(source, tmp_path, monkeypatch):
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.folder, server.failure, server.fetched = source, ("nowhere", 0, ""), set()
-        aim_at(monkeypatch, server.server_address)
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield server
-        server.shutdown()
-
-
-@pytest.mark.parametrize(
-    ("failure", "message"),
-    [
-        (("/resolve/", 401, "GatedRepo"), "is gated: ask for access"),
-        (("/resolve/", 403, "GatedRepo"), "is gated: ask for access"),
-        (("/resolve/", 403, ""), "refused by the hub (HTTP 403)"),
-        (("/api/", 401, ""), "check the name"),
-        (("/api/", 404, "RepoNotFound"), "no such model"),
-        (("/api/", 404, "RevisionNotFound"), "has no revision v2"),
-        (("/api/", 503, ""), "HTTP 503: try again later"),
-    ],
-)
-def test_a_hub_failure_is_named(hub, failure, message):
-    hub.failure = failure
-    assert message in refusal("some/model", revision="v2")
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        (with_only("pytorch_model.bin"), "pytorch_model.bin is a pickle"),
-        (setting("quantize_config", bits=4), "quantised (GPTQ)"),
-    ],
-)
-def test_a_repository_is_refused_before_its_weights_are_fetched(hub, change, message):
-    change(hub.folder)
-    assert message in refusal("some/model")
-    assert not [name for name in hub.fetched if name.endswith((".bin", ".safetensors"))]
-
-
-@pytest.mark.parametrize("by_setting", [False, True])
-def test_without_a_network_only_a_cached_model_is_read(hub, clean, monkeypatch, by_setting):
-    assert read("some/model").source.revision == COMMIT
-    locate_settings(Source(model="some/half"))
-    with socket.socket() as closed:  # bound and not listening, so it refuses
-        closed.bind(("127.0.0.1", 0))
-        aim_at(monkeypatch, closed.getsockname())
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", by_setting)
-        monkeypatch.setattr("time.sleep", lambda _: None)  # between the client's retries
-        assert essence(read("some/model")) == clean
-        for name in ("some/other", "some/half"):
-            assert "the hub cannot be reached" in refusal(name)

@@ -135,6 +135,12 @@ def load(server, *names):
         grpc.InferenceServerClient(server.grpc).load_model(name)
 
 
+def add_python_model(server, name, source, ports=""):
+    (folder := server.repository / name / "1").mkdir(parents=True)
+    (folder.parent / "config.pbtxt").write_text(f'backend: "python"\n{ports}')
+    (folder / "model.py").write_text(source)
+
+
 def test_grpc_streams_the_source_models_answer_with_vllms_outputs(stream, server, checkpoint):
     text, expected = source_text(checkpoint, ask("Describe.", PICTURE), 30)
     extras = (
@@ -307,21 +313,17 @@ def test_the_python_model_calls_a_native_tower(server, bundle, checkpoint, famil
 def test_bf16_reaches_another_model_and_comes_back(server):
     """As a bf16 native tower is called."""
     for name, kind, source in (("echo", "BF16", _ECHO), ("caller", "FP32", _CALLER)):
-        (folder := server.repository / name / "1").mkdir(parents=True)
         ports = "".join(
             f'{side} {{ name: "{port}" data_type: TYPE_{kind} dims: [-1] }}\n'
             for side, port in (("input", "x"), ("output", "y"))
         )
-        (folder.parent / "config.pbtxt").write_text(f'backend: "python"\n{ports}')
-        (folder / "model.py").write_text(source)
+        add_python_model(server, name, source, ports)
     load(server, "echo", "caller")
     assert generate(server, "caller", x=[0.5, 3])[1][0]["y"] == [0.5, 3]
 
 
 def test_requests_that_report_together_are_all_counted(server):
-    (folder := server.repository / "reporter" / "1").mkdir(parents=True)
-    (folder.parent / "config.pbtxt").write_text('backend: "python"\n')
-    (folder / "model.py").write_text(_REPORTER)
+    add_python_model(server, "reporter", _REPORTER)
     load(server, "reporter")
     assert server.metric("mmexport_requests_total", model="reporter") == 1000
     for name in ("first_token_seconds_sum", "generated_tokens_total"):

@@ -20,6 +20,7 @@ from mmexport.runtime.manifest import Source
 from mmexport.runtime.messages import read_messages
 from mmexport.runtime.probes import replay
 from mmexport.runtime.runner import Runner
+from tests.reading import with_boms
 from tests.support import (
     CAT,
     ROCKET,
@@ -30,7 +31,6 @@ from tests.support import (
     mmexport,
     overwrite_weight,
 )
-from tests.test_checkpoints import with_boms
 
 
 def checks_against(folder, checkpoint):
