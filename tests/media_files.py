@@ -1,12 +1,26 @@
 """Video and audio files, written with PyAV."""
 
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
 import av
 import numpy as np
 
 
-def write_video(path, frames, rate=10, codec="ffv1", pixel_format="bgr0", options=None, times=None):
-    """Lossless by default. `times` are in frames at `rate`."""
-    with av.open(str(path), "w") as container:
+@contextmanager
+def _muxer(path, piped):
+    with Path(path).open("wb") as file:
+        unseekable = SimpleNamespace(name=file.name, write=file.write)
+        with av.open(unseekable if piped else str(path), "w") as container:
+            yield container
+
+
+def write_video(
+    path, frames, rate=10, codec="ffv1", pixel_format="bgr0", options=None, times=None, piped=False
+):
+    """Lossless by default. `times` are in frames at `rate`. A `piped` header stays a guess."""
+    with _muxer(path, piped) as container:
         stream = container.add_stream(codec, rate, options)
         stream.height, stream.width = frames[0].shape[:2]
         stream.pix_fmt = pixel_format

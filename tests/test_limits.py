@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from struct import pack
 
@@ -18,6 +19,7 @@ from mmexport.runtime import request_file
 from mmexport.runtime.bundle import Bundle
 from mmexport.runtime.json_reading import MOST_NESTING, parse_json
 from mmexport.runtime.media import audio_reading, video_decoding
+from mmexport.runtime.media.container import ends_of
 from mmexport.runtime.messages import INLINE, read_messages
 from mmexport.runtime.positions import Span, lay_out
 from mmexport.runtime.request_fields import settings_of
@@ -85,25 +87,47 @@ def test_a_recording_that_is_too_long_is_refused_by_its_header_or_as_it_is_read(
         list(audio_reading.Recording(speech(9), "it").blocks(16000))
 
 
-def test_a_recording_that_states_no_length_is_counted_first(tmp_path, monkeypatch):
+@pytest.mark.parametrize("end_bytes", [10, 1 << 20])  # too few to open, and the whole file
+def test_a_recording_that_states_no_length_is_measured_first(tmp_path, monkeypatch, end_bytes):
     path = write_audio(tmp_path / "a.mka", speech(3), 16000, "flac", options={"live": "1"})
+    monkeypatch.setattr(audio_reading, "_END_BYTES", end_bytes)
+    monkeypatch.setattr(audio_reading, "MOST_AUDIO_HOURS", 3.1 / 3600)
     assert read_messages(ask("", {"audio": path}))[0].media
     monkeypatch.setattr(audio_reading, "MOST_AUDIO_HOURS", 2 / 3600)
     with pytest.raises(MMExportError, match="lasts over"):
         read_messages(ask("", {"audio": path}))
 
 
-def test_a_long_video_is_judged_by_samples_but_a_variable_rate_is_counted(tmp_path, monkeypatch):
-    steady = write_video(tmp_path / "steady.mkv", numbered_frames(100))
+def test_a_live_recordings_ends_tell_its_length(tmp_path):
+    path = write_audio(tmp_path / "a.mka", speech(60), 16000, "flac", options={"live": "1"})
+    ends = ends_of(path, 100_000)
+    assert len(ends) < path.stat().st_size / 2
+    assert 59.5 < audio_reading._seconds_by_stamps(ends) <= 60
+
+
+@pytest.mark.parametrize("piped", [False, True])
+def test_a_long_video_is_judged_by_samples_but_a_variable_rate_is_counted(
+    tmp_path, monkeypatch, piped
+):
+    write = partial(write_video, rate=30, options={"g": "1"}, piped=piped)
+    steady = write(tmp_path / "steady.mkv", numbered_frames(100))
+    full = write(tmp_path / "full.mkv", numbered_frames(80))
     slowing = [*range(20), *range(20, 2000, 50)]
-    varying = write_video(tmp_path / "varying.mkv", numbered_frames(60), times=slowing)
+    varying = write(tmp_path / "varying.mkv", numbered_frames(60), times=slowing)
     monkeypatch.setattr(video_decoding, "MOST_FRAMES", 80)
-    monkeypatch.setattr(video_decoding, "_PACKETS_AT_A_PLACE", 3)
+    monkeypatch.setattr(video_decoding, "_PACKETS_AT_A_PLACE", 2)
+    assert read_messages(ask("", {"video": full}))[0].media[0].count == 80
     assert read_messages(ask("", {"video": varying}))[0].media[0].count == 60
     packets = video_decoding._packets  # so that counting cannot find too many
     monkeypatch.setattr(video_decoding, "_packets", lambda stream: islice(packets(stream), 20))
     with pytest.raises(MMExportError, match="over 80 frames"):
         read_messages(ask("", {"video": steady}))
+
+
+@pytest.mark.parametrize(("name", "codec"), [("a.avi", "mpeg4"), ("a.ivf", "libvpx")])
+def test_a_piped_videos_placeholder_is_no_frame_count(tmp_path, name, codec):
+    path = write_video(tmp_path / name, numbered_frames(9), 10, codec, "yuv420p", piped=True)
+    assert read_messages(ask("", {"video": path}))[0].media[0].count == 9
 
 
 @pytest.mark.parametrize("name", ["stated.mov", "counted.mkv"])

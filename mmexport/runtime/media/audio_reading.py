@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 import av
@@ -9,13 +10,14 @@ import numpy as np
 
 from mmexport.runtime.backends.memory import Array
 from mmexport.runtime.errors import MMExportError
-from mmexport.runtime.media.container import decoded_frames, open_stream
+from mmexport.runtime.media.container import decoded_frames, ends_of, open_stream
 from mmexport.runtime.media.limits import MOST_AUDIO_HOURS
 from mmexport.runtime.media.sources import Encoded, label_of, locate, unreadable
 
 MAX_CHANNELS = 64
 MIN_RATE, MAX_RATE = 1000, 768000
 _BLOCK = 1 << 16
+_END_BYTES = 4 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,12 +71,28 @@ def load_audio(source: object, where: str, rate: object = None) -> Recording:
     except (OSError, ValueError) as error:
         raise unreadable(label, error) from error
     with open_stream(encoded, "audio", label) as stream:
-        _check_length((stream.container.duration or 0) / av.time_base, label)
-        if stream.container.duration is None:  # as in a browser's or a stream's recording
-            tick, packets = float(stream.time_base), stream.container.demux(stream)
-            for ticks in itertools.accumulate(packet.duration or 0 for packet in packets):
-                _check_length(ticks * tick, label)
-        return Recording(encoded, label)
+        duration = stream.container.duration
+    if duration is None:  # as in a browser's or a stream's recording
+        # A demuxer passes over the gap between the ends, which usually spares it the whole file.
+        for part in (ends_of(encoded, _END_BYTES), encoded):
+            _check_length(_seconds_by_stamps(part), label)
+    else:
+        _check_length(duration / av.time_base, label)
+    return Recording(encoded, label)
+
+
+def _seconds_by_stamps(source: Encoded) -> float:
+    """Up to just past the limit. What cannot seek gives 0, and is measured as it is decoded."""
+    seconds, most = 0.0, MOST_AUDIO_HOURS * 3600
+    with suppress(MMExportError), open_stream(source, "audio", "") as stream:
+        start = stream.start_time or 0
+        stream.container.seek(start + int(most / stream.time_base), stream=stream)
+        for packet in stream.container.demux(stream):
+            if packet.pts is not None:
+                seconds = float((packet.pts - start) * stream.time_base)
+            if seconds > most:
+                break
+    return seconds
 
 
 def _check_length(seconds: float, label: str) -> None:

@@ -26,10 +26,7 @@ def open_stream(source: Encoded, kind: Literal["video", "audio"], label: str) ->
     """The file's main stream of that kind. Errors while decoding it name the file too."""
     try:
         # A file object, since FFmpeg would read `:` in a path as a protocol.
-        with (
-            io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file,
-            _opened(file, kind) as box,
-        ):
+        with _file_of(source) as file, _opened(file, kind) as box:
             if (stream := box.streams.best(kind)) is None:
                 raise ValueError(f"it has no {kind} track")
             if stream.codec_context is None or stream.codec_context.name == "webp":
@@ -39,6 +36,18 @@ def open_stream(source: Encoded, kind: Literal["video", "audio"], label: str) ->
             yield stream
     except (av.FFmpegError, OSError, ValueError) as error:
         raise unreadable(label, error) from error
+
+
+def ends_of(source: Encoded, size: int) -> bytes:
+    """The first and the last `size` bytes, joined."""
+    with _file_of(source) as file:
+        head = file.read(size)
+        file.seek(max(len(head), file.seek(0, io.SEEK_END) - size))
+        return head + file.read()
+
+
+def _file_of(source: Encoded) -> IO[bytes]:
+    return io.BytesIO(source) if isinstance(source, bytes) else source.open("rb")
 
 
 def _opened(file: IO[bytes], kind: str) -> Any:

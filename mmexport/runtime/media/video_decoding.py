@@ -1,9 +1,10 @@
 """Decoding some of a video's frames, and as few of the others as its format allows."""
 
+import math
 from bisect import bisect_right
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from itertools import dropwhile, islice
 from typing import Any
 
@@ -17,6 +18,7 @@ from mmexport.runtime.media.limits import MOST_FRAMES
 # Their packets say when each picture is shown. Others, such as AVI, leave that to the decoder.
 _TIMED_FORMATS = ("mov", "matroska")
 _PLACES, _PACKETS_AT_A_PLACE = 32, 500
+_PLACEHOLDER_COUNT = 1 << 30  # or more, in an AVI or IVF that was written to a pipe
 Opened = AbstractContextManager[Any]  # gives the stream
 
 
@@ -24,11 +26,13 @@ class FrameIndex:
     """From the packets alone, since many containers state no count or a wrong one."""
 
     def __init__(self, stream: Any, opened: Callable[[], Opened]) -> None:
-        _check_count(stream.frames)
+        self.stated = stream.frames if stream.frames < _PLACEHOLDER_COUNT else 0
+        _check_count(self.stated)
         seconds = (stream.container.duration or 0) / av.time_base
-        if not stream.frames and seconds * (stream.guessed_rate or 0) > MOST_FRAMES:
-            with opened() as other:  # counting so many would take seconds, and a rate may vary
-                _check_count(round(seconds * _lowest_rate(other)))
+        may_be_long = not seconds or seconds * (stream.guessed_rate or 0) > MOST_FRAMES
+        if not self.stated and may_be_long:
+            with opened() as other:  # counting so many would take seconds
+                _check_count_by_samples(other)
         stamps: list[int | None] = []
         keyframes: list[int] = []
         self.packets = 0
@@ -105,19 +109,23 @@ def _packets(stream: Any) -> Iterator[Any]:
     return (packet for packet in packets if packet.size)
 
 
-def _lowest_rate(stream: Any) -> float:
-    """In frames a second, among places all through the file. 0 if it cannot be told."""
-    box, rates = stream.container, []
-    for place in range(_PLACES):
-        try:
-            box.seek((box.start_time or 0) + box.duration * place // _PLACES)
+def _check_count_by_samples(stream: Any) -> None:
+    """Strides through the file, and takes its lowest rate for all of it, since a rate may vary."""
+    start = place = stream.start_time or 0
+    lowest_rate = math.inf  # in frames a tick
+    with suppress(av.FFmpegError):  # what cannot seek is counted
+        for _ in range(2 * _PLACES):
             packets = islice(_packets(stream), _PACKETS_AT_A_PLACE)
             times = [packet.pts for packet in packets if packet.pts is not None]
-        except av.FFmpegError:
-            return 0
-        span = max(times, default=0) - min(times, default=0)
-        rates.append((len(times) - 1) / float(span * stream.time_base) if span else 0)
-    return min(rates)
+            if len(set(times)) < 2:
+                return
+            span = max(times) - min(times) + 1  # stamps are rounded
+            lowest_rate = min(lowest_rate, (len(times) - 1) / span)
+            _check_count(round((max(times) - start) * lowest_rate))
+            if len(times) < _PACKETS_AT_A_PLACE:
+                return
+            place += math.ceil(MOST_FRAMES / _PLACES / lowest_rate)
+            stream.container.seek(place, stream=stream)
 
 
 def _pick(frames: Iterator[Any], indices: Sequence[int]) -> Iterator[Any]:

@@ -54,8 +54,8 @@ class VideoFile(Video):
         self._opened = partial(open_stream, source, "video", label)
         with self._opened() as stream:
             self._index = FrameIndex(stream, self._opened)
-            if self._index.packets < stream.frames * (1 - MAX_DAMAGED_SHARE):
-                counts = self._index.packets, stream.frames
+            if self._index.packets < self._index.stated * (1 - MAX_DAMAGED_SHARE):
+                counts = self._index.packets, self._index.stated
                 logger.warning("%s may be cut short: it holds %d of its %d frames", label, *counts)
             self.count, self.rate = self._index.count, _mean_rate(stream, self._index)
         self.size = next(self.frames([0])).size
