@@ -106,22 +106,23 @@ def test_a_live_recordings_ends_tell_its_length(tmp_path):
 
 
 @pytest.mark.parametrize("piped", [False, True])
-def test_a_long_video_is_judged_by_samples_but_a_variable_rate_is_counted(
-    tmp_path, monkeypatch, piped
-):
+def test_a_long_video_is_judged_by_samples_of_its_rate(tmp_path, monkeypatch, piped):
     write = partial(write_video, rate=30, options={"g": "1"}, piped=piped)
-    steady = write(tmp_path / "steady.mkv", numbered_frames(100))
+    steady = write(tmp_path / "steady.mkv", numbered_frames(81))
     full = write(tmp_path / "full.mkv", numbered_frames(80))
     slowing = [*range(20), *range(20, 2000, 50)]
     varying = write(tmp_path / "varying.mkv", numbered_frames(60), times=slowing)
+    pausing = [*range(45), *range(50, 100, 10), *range(100, 170)]
+    paused = write(tmp_path / "paused.mkv", numbered_frames(120), times=pausing)
     monkeypatch.setattr(video_decoding, "MOST_FRAMES", 80)
     monkeypatch.setattr(video_decoding, "_PACKETS_AT_A_PLACE", 2)
     assert read_messages(ask("", {"video": full}))[0].media[0].count == 80
     assert read_messages(ask("", {"video": varying}))[0].media[0].count == 60
     packets = video_decoding._packets  # so that counting cannot find too many
     monkeypatch.setattr(video_decoding, "_packets", lambda stream: islice(packets(stream), 20))
-    with pytest.raises(MMExportError, match="over 80 frames"):
-        read_messages(ask("", {"video": steady}))
+    for video in (steady, paused):
+        with pytest.raises(MMExportError, match="over 80 frames"):
+            read_messages(ask("", {"video": video}))
 
 
 @pytest.mark.parametrize(("name", "codec"), [("a.avi", "mpeg4"), ("a.ivf", "libvpx")])

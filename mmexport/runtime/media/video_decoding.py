@@ -110,22 +110,29 @@ def _packets(stream: Any) -> Iterator[Any]:
 
 
 def _check_count_by_samples(stream: Any) -> None:
-    """Strides through the file, and takes its lowest rate for all of it, since a rate may vary."""
-    start = place = stream.start_time or 0
-    lowest_rate = math.inf  # in frames a tick
+    """Strides through the file, and takes each stretch at the lower of the rates at its ends."""
+    reached = stream.start_time or 0
+    frames, earlier_rate = 1.0, math.inf
     with suppress(av.FFmpegError):  # what cannot seek is counted
         for _ in range(2 * _PLACES):
             packets = islice(_packets(stream), _PACKETS_AT_A_PLACE)
-            times = [packet.pts for packet in packets if packet.pts is not None]
-            if len(set(times)) < 2:
+            times = sorted({packet.pts for packet in packets if packet.pts is not None})
+            if not times or not (rate := _frames_a_tick(stream, times)):
                 return
-            span = max(times) - min(times) + 1  # stamps are rounded
-            lowest_rate = min(lowest_rate, (len(times) - 1) / span)
-            _check_count(round((max(times) - start) * lowest_rate))
+            frames += max(times[-1] - reached, 0) * min(rate, earlier_rate)
+            _check_count(round(frames))
             if len(times) < _PACKETS_AT_A_PLACE:
                 return
-            place += math.ceil(MOST_FRAMES / _PLACES / lowest_rate)
-            stream.container.seek(place, stream=stream)
+            reached, earlier_rate = max(reached, times[-1]), rate
+            stream.container.seek(reached + math.ceil(MOST_FRAMES / _PLACES / rate), stream=stream)
+
+
+def _frames_a_tick(stream: Any, times: Sequence[int]) -> float:
+    """The nominal rate if the stamps, which are rounded, agree with it."""
+    steps = len(times) - 1 - len(times) // 16  # reordered frames leave gaps among the last
+    span = times[steps] - times[0]
+    nominal = float((stream.guessed_rate or 0) * stream.time_base)
+    return nominal if abs(span * nominal - steps) <= nominal else steps / span
 
 
 def _pick(frames: Iterator[Any], indices: Sequence[int]) -> Iterator[Any]:
