@@ -19,7 +19,7 @@ from mmexport.runtime import request_file
 from mmexport.runtime.bundle import Bundle
 from mmexport.runtime.json_reading import MOST_NESTING, parse_json
 from mmexport.runtime.media import audio_reading, video_decoding
-from mmexport.runtime.media.container import ends_of
+from mmexport.runtime.media.sources import ends_of
 from mmexport.runtime.messages import INLINE, read_messages
 from mmexport.runtime.positions import Span, lay_out
 from mmexport.runtime.request_fields import settings_of

@@ -10,9 +10,9 @@ import numpy as np
 
 from mmexport.runtime.backends.memory import Array
 from mmexport.runtime.errors import MMExportError
-from mmexport.runtime.media.container import decoded_frames, ends_of, open_stream
+from mmexport.runtime.media.container import decoded_frames, open_stream
 from mmexport.runtime.media.limits import MOST_AUDIO_HOURS
-from mmexport.runtime.media.sources import Encoded, label_of, locate, unreadable
+from mmexport.runtime.media.sources import Encoded, ends_of, label_of, locate, unreadable
 
 MAX_CHANNELS = 64
 MIN_RATE, MAX_RATE = 1000, 768000
@@ -74,8 +74,10 @@ def load_audio(source: object, where: str, rate: object = None) -> Recording:
         duration = stream.container.duration
     if duration is None:  # as in a browser's or a stream's recording
         # A demuxer passes over the gap between the ends, which usually spares it the whole file.
-        for part in (ends_of(encoded, _END_BYTES), encoded):
-            _check_length(_seconds_by_stamps(part), label)
+        ends = ends_of(encoded, _END_BYTES)
+        _check_length(_seconds_by_stamps(ends), label)
+        if len(ends) == 2 * _END_BYTES:  # or else they were the whole file
+            _check_length(_seconds_by_stamps(encoded), label)
     else:
         _check_length(duration / av.time_base, label)
     return Recording(encoded, label)

@@ -1,7 +1,6 @@
 """Opening a video or audio file with PyAV."""
 
 import errno
-import io
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import IO, Any, Literal
@@ -9,7 +8,7 @@ from typing import IO, Any, Literal
 import av
 
 from mmexport.runtime.media.limits import MOST_FRAME_PIXELS
-from mmexport.runtime.media.sources import Encoded, unreadable
+from mmexport.runtime.media.sources import Encoded, file_of, unreadable
 
 _OPTIONS: dict[str, Any] = {
     # A playlist could otherwise make FFmpeg open other files and addresses.
@@ -26,7 +25,7 @@ def open_stream(source: Encoded, kind: Literal["video", "audio"], label: str) ->
     """The file's main stream of that kind. Errors while decoding it name the file too."""
     try:
         # A file object, since FFmpeg would read `:` in a path as a protocol.
-        with _file_of(source) as file, _opened(file, kind) as box:
+        with file_of(source) as file, _opened(file, kind) as box:
             if (stream := box.streams.best(kind)) is None:
                 raise ValueError(f"it has no {kind} track")
             if stream.codec_context is None or stream.codec_context.name == "webp":
@@ -36,18 +35,6 @@ def open_stream(source: Encoded, kind: Literal["video", "audio"], label: str) ->
             yield stream
     except (av.FFmpegError, OSError, ValueError) as error:
         raise unreadable(label, error) from error
-
-
-def ends_of(source: Encoded, size: int) -> bytes:
-    """The first and the last `size` bytes, joined."""
-    with _file_of(source) as file:
-        head = file.read(size)
-        file.seek(max(len(head), file.seek(0, io.SEEK_END) - size))
-        return head + file.read()
-
-
-def _file_of(source: Encoded) -> IO[bytes]:
-    return io.BytesIO(source) if isinstance(source, bytes) else source.open("rb")
 
 
 def _opened(file: IO[bytes], kind: str) -> Any:

@@ -1,6 +1,5 @@
 """Decoding an image, in any form that a message may hold it, to upright RGB."""
 
-import io
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +9,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from mmexport.runtime.errors import MMExportError, install_hint
 from mmexport.runtime.media.limits import MOST_PIXELS
-from mmexport.runtime.media.sources import Encoded, label_of, locate, unreadable
+from mmexport.runtime.media.sources import Encoded, file_of, label_of, locate, unreadable
 
 _HEIC_BRANDS = re.compile(b"....ftyp(....){0,5}(hei[cxms]|hevc)", re.DOTALL)
 _FROM_ORIENTATION = {
@@ -44,7 +43,7 @@ class UnreadImage:
         if isinstance(source := self._source, Image.Image):
             yield _checked(source)
             return
-        with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
+        with file_of(source) as file:
             if _HEIC_BRANDS.match(file.read(32)):
                 _add_heic_reader()
             yield _checked(Image.open(file))

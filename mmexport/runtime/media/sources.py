@@ -1,8 +1,10 @@
-"""Where a message says that an encoded file is."""
+"""Where a message says that an encoded file is, and opening it."""
 
 import base64
+import io
 import os
 from pathlib import Path
+from typing import IO
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
@@ -26,6 +28,18 @@ def locate(source: object, other_forms: str) -> Encoded:
         path = Path(source)
         return path.read_bytes() if path.is_fifo() else path  # a pipe can be read only once
     raise ValueError(f"got {type(source).__name__}, not a path, bytes, {other_forms}")
+
+
+def file_of(source: Encoded) -> IO[bytes]:
+    return io.BytesIO(source) if isinstance(source, bytes) else source.open("rb")
+
+
+def ends_of(source: Encoded, size: int) -> bytes:
+    """The first and the last `size` bytes, joined. All of a source that is no longer than that."""
+    with file_of(source) as file:
+        head = file.read(size)
+        file.seek(max(len(head), file.seek(0, io.SEEK_END) - size))
+        return head + file.read()
 
 
 def label_of(source: object, kind: str, where: str) -> str:
