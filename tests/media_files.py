@@ -1,6 +1,7 @@
 """Video and audio files, written with PyAV."""
 
 from contextlib import contextmanager
+from fractions import Fraction
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -9,10 +10,10 @@ import numpy as np
 
 
 @contextmanager
-def _muxer(path, piped):
+def _muxer(path, piped, options=None):
     with Path(path).open("wb") as file:
         unseekable = SimpleNamespace(name=file.name, write=file.write)
-        with av.open(unseekable if piped else str(path), "w") as container:
+        with av.open(unseekable if piped else file, "w", options=options) as container:
             yield container
 
 
@@ -29,6 +30,25 @@ def write_video(
             frame.pts = times[index] if times else index
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
+    return path
+
+
+def write_long_video(path, seconds, codec="libx264", keyframe_every=250, piped=False, options=None):
+    """A frame at each of `seconds`. Two encoded packets are repeated, which is quick."""
+    with _muxer(path, piped, options) as container:
+        stream = container.add_stream(codec, 30, {"bf": "0"}, width=16, height=16)
+        frames = [
+            av.VideoFrame.from_ndarray(each, "rgb24") for each in numbered_frames(2, (16, 16))
+        ]
+        frames[0].pts, frames[1].pts = 0, 1
+        key, other = [bytes(each) for frame in [*frames, None] for each in stream.encode(frame)]
+        tick = Fraction(1, 90_000)
+        for index, stamp in enumerate(np.rint(np.asarray(seconds) * 90_000).astype(int).tolist()):
+            is_key = index % keyframe_every == 0
+            packet = av.Packet(key if is_key else other)
+            packet.stream, packet.time_base, packet.is_keyframe = stream, tick, is_key
+            packet.pts = packet.dts = stamp
+            container.mux(packet)
     return path
 
 

@@ -4,8 +4,6 @@ import json
 import subprocess
 import sys
 from contextlib import suppress
-from functools import partial
-from itertools import islice
 from struct import pack
 
 import numpy as np
@@ -18,13 +16,13 @@ from mmexport import MMExportError, Pipeline
 from mmexport.runtime import request_file
 from mmexport.runtime.bundle import Bundle
 from mmexport.runtime.json_reading import MOST_NESTING, parse_json
-from mmexport.runtime.media import audio_reading, video_decoding
+from mmexport.runtime.media import audio_reading
 from mmexport.runtime.media.sources import ends_of
 from mmexport.runtime.messages import INLINE, read_messages
 from mmexport.runtime.positions import Span, lay_out
 from mmexport.runtime.request_fields import settings_of
 from mmexport.runtime.sampling import RequestSettings, Settings
-from tests.media_files import numbered_frames, write_audio, write_video
+from tests.media_files import write_audio
 from tests.support import CAT, ask, copy_of, edit_json, seeded, speech
 from tests.test_files import png_of
 
@@ -103,40 +101,6 @@ def test_a_live_recordings_ends_tell_its_length(tmp_path):
     ends = ends_of(path, 100_000)
     assert len(ends) < path.stat().st_size / 2
     assert 59.5 < audio_reading._seconds_by_stamps(ends) <= 60
-
-
-@pytest.mark.parametrize("piped", [False, True])
-def test_a_long_video_is_judged_by_samples_of_its_rate(tmp_path, monkeypatch, piped):
-    write = partial(write_video, rate=30, options={"g": "1"}, piped=piped)
-    steady = write(tmp_path / "steady.mkv", numbered_frames(81))
-    full = write(tmp_path / "full.mkv", numbered_frames(80))
-    slowing = [*range(20), *range(20, 2000, 50)]
-    varying = write(tmp_path / "varying.mkv", numbered_frames(60), times=slowing)
-    pausing = [*range(45), *range(50, 100, 10), *range(100, 170)]
-    paused = write(tmp_path / "paused.mkv", numbered_frames(120), times=pausing)
-    monkeypatch.setattr(video_decoding, "MOST_FRAMES", 80)
-    monkeypatch.setattr(video_decoding, "_PACKETS_AT_A_PLACE", 2)
-    assert read_messages(ask("", {"video": full}))[0].media[0].count == 80
-    assert read_messages(ask("", {"video": varying}))[0].media[0].count == 60
-    packets = video_decoding._packets  # so that counting cannot find too many
-    monkeypatch.setattr(video_decoding, "_packets", lambda stream: islice(packets(stream), 20))
-    for video in (steady, paused):
-        with pytest.raises(MMExportError, match="over 80 frames"):
-            read_messages(ask("", {"video": video}))
-
-
-@pytest.mark.parametrize(("name", "codec"), [("a.avi", "mpeg4"), ("a.ivf", "libvpx")])
-def test_a_piped_videos_placeholder_is_no_frame_count(tmp_path, name, codec):
-    path = write_video(tmp_path / name, numbered_frames(9), 10, codec, "yuv420p", piped=True)
-    assert read_messages(ask("", {"video": path}))[0].media[0].count == 9
-
-
-@pytest.mark.parametrize("name", ["stated.mov", "counted.mkv"])
-def test_a_video_with_too_many_frames_is_refused(tmp_path, monkeypatch, name):
-    path = write_video(tmp_path / name, numbered_frames(21), codec="mpeg4", pixel_format="yuv420p")
-    monkeypatch.setattr(video_decoding, "MOST_FRAMES", 20)
-    with pytest.raises(MMExportError, match="over 20 frames"):
-        read_messages(ask("", {"video": path}))
 
 
 def test_a_line_that_is_too_long_costs_only_itself(tmp_path, monkeypatch):

@@ -2,7 +2,8 @@
 
 import errno
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from itertools import dropwhile
 from typing import IO, Any, Literal
 
 import av
@@ -18,6 +19,7 @@ _OPTIONS: dict[str, Any] = {
 }
 _FRAME_LIMIT = f"a frame may have {MOST_FRAME_PIXELS:,} pixels: scale it down"
 MAX_DAMAGED_SHARE = 0.1
+Opened = AbstractContextManager[Any]  # gives the stream
 
 
 @contextmanager
@@ -49,6 +51,12 @@ def _limit_frame_size(stream: Any) -> None:
     if stream.width * stream.height > MOST_FRAME_PIXELS:
         raise ValueError(f"it is {stream.width} x {stream.height}, and {_FRAME_LIMIT}")
     stream.codec_context.options |= _OPTIONS["options"]
+
+
+def video_packets(stream: Any) -> Iterator[Any]:
+    """From the next keyframe on."""
+    packets = dropwhile(lambda each: not each.is_keyframe, stream.container.demux(stream))
+    return (packet for packet in packets if packet.size)
 
 
 def decoded_frames(stream: Any, packets: Iterable[Any] | None = None) -> Iterator[Any]:

@@ -1,51 +1,34 @@
 """Decoding some of a video's frames, and as few of the others as its format allows."""
 
-import math
 from bisect import bisect_right
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, suppress
-from itertools import dropwhile, islice
 from typing import Any
 
-import av
 import numpy as np
 from av.video.frame import PictureType
 
-from mmexport.runtime.media.container import decoded_frames
-from mmexport.runtime.media.limits import MOST_FRAMES
+from mmexport.runtime.media.container import Opened, decoded_frames, video_packets
+from mmexport.runtime.media.frame_count import limited_packets, stated_count
 
 # Their packets say when each picture is shown. Others, such as AVI, leave that to the decoder.
 _TIMED_FORMATS = ("mov", "matroska")
-_PLACES, _PACKETS_AT_A_PLACE = 32, 500
-_PLACEHOLDER_COUNT = 1 << 30  # or more, in an AVI or IVF that was written to a pipe
-Opened = AbstractContextManager[Any]  # gives the stream
 
 
 class FrameIndex:
     """From the packets alone, since many containers state no count or a wrong one."""
 
     def __init__(self, stream: Any, opened: Callable[[], Opened]) -> None:
-        self.stated = stream.frames if stream.frames < _PLACEHOLDER_COUNT else 0
-        _check_count(self.stated)
-        seconds = (stream.container.duration or 0) / av.time_base
-        may_be_long = not seconds or seconds * (stream.guessed_rate or 0) > MOST_FRAMES
-        if not self.stated and may_be_long:
-            with opened() as other:  # counting so many would take seconds
-                _check_count_by_samples(other)
+        self.stated = stated_count(stream)
         stamps: list[int | None] = []
         keyframes: list[int] = []
         self.packets = 0
-        for packet in islice(_packets(stream), MOST_FRAMES + 1):
+        for packet in limited_packets(stream, opened):
             self.packets += 1
             keyframes += [packet.pts] * packet.is_keyframe
             stamps += [packet.pts] * (not packet.is_discard)
-        _check_count(len(stamps))
-        if keyframes and None not in (
-            *stamps,
-            *keyframes,
-        ):  # those shown earlier refer to what was cut off
-            first = min(keyframes)
+        if keyframes and None not in (*stamps, *keyframes):
+            first = min(keyframes)  # those shown earlier refer to what was cut off
             stamps = [each for each in stamps if each is not None and each >= first]
         self.count = len(stamps)
         # They repeat in files that were joined.
@@ -88,7 +71,7 @@ class FrameIndex:
         for time in times:
             by_keyframe[self._keyframe_of(time)].add(time)
         pending, has_gap = set[int](), True
-        for packet in _packets(stream):
+        for packet in video_packets(stream):
             pending |= by_keyframe.pop(packet.pts, set())
             if pending:
                 # A picture that no other refers to need not be decoded at all.
@@ -104,37 +87,6 @@ class FrameIndex:
         yield None
 
 
-def _packets(stream: Any) -> Iterator[Any]:
-    packets = dropwhile(lambda each: not each.is_keyframe, stream.container.demux(stream))
-    return (packet for packet in packets if packet.size)
-
-
-def _check_count_by_samples(stream: Any) -> None:
-    """Strides through the file, and takes each stretch at the lower of the rates at its ends."""
-    reached = stream.start_time or 0
-    frames, earlier_rate = 1.0, math.inf
-    with suppress(av.FFmpegError):  # what cannot seek is counted
-        for _ in range(2 * _PLACES):
-            packets = islice(_packets(stream), _PACKETS_AT_A_PLACE)
-            times = sorted({packet.pts for packet in packets if packet.pts is not None})
-            if not times or not (rate := _frames_a_tick(stream, times)):
-                return
-            frames += max(times[-1] - reached, 0) * min(rate, earlier_rate)
-            _check_count(round(frames))
-            if len(times) < _PACKETS_AT_A_PLACE:
-                return
-            reached, earlier_rate = max(reached, times[-1]), rate
-            stream.container.seek(reached + math.ceil(MOST_FRAMES / _PLACES / rate), stream=stream)
-
-
-def _frames_a_tick(stream: Any, times: Sequence[int]) -> float:
-    """The nominal rate if the stamps, which are rounded, agree with it."""
-    steps = len(times) - 1 - len(times) // 16  # reordered frames leave gaps among the last
-    span = times[steps] - times[0]
-    nominal = float((stream.guessed_rate or 0) * stream.time_base)
-    return nominal if abs(span * nominal - steps) <= nominal else steps / span
-
-
 def _pick(frames: Iterator[Any], indices: Sequence[int]) -> Iterator[Any]:
     """A cut or damaged clip has a few more packets than pictures: its last then stands in."""
     at, frame, numbered = -1, None, enumerate(frames)
@@ -144,8 +96,3 @@ def _pick(frames: Iterator[Any], indices: Sequence[int]) -> Iterator[Any]:
         if frame is None:
             raise ValueError("it has no frames")
         yield frame
-
-
-def _check_count(frames: int) -> None:
-    if frames > MOST_FRAMES:
-        raise ValueError(f"it has over {MOST_FRAMES:,} frames, which is the most: cut it")
