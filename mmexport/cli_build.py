@@ -83,7 +83,7 @@ def build(
     """Export a checkpoint to a bundle of graphs and engines, or change a bundle, and check it."""
     from mmexport.export.limits import WantedLimits
     from mmexport.export.options import BuildOptions, WantedQuantization
-    from mmexport.runtime.bundle import is_bundle
+    from mmexport.runtime.bundle import is_or_was_bundle
     from mmexport.runtime.manifest import Source
     from mmexport.runtime.summary import describe
 
@@ -106,7 +106,7 @@ def build(
             quantize, tower_quantize, calibration, calibration_samples, max_kl
         ),
     )
-    if is_bundle(Path(model)):
+    if is_or_was_bundle(Path(model)):
         if revision or lora:
             raise MMExportError(f"--revision and --lora need a checkpoint, and {model} is a bundle")
         with needs("engines"):

@@ -165,10 +165,10 @@ def _print_answer(answer: "Answer", as_json: bool) -> None:
 
 
 def _bundle_for(model: str, revision: str | None, wishes: "Wishes") -> Path:
-    from mmexport.runtime.bundle import is_bundle
+    from mmexport.runtime.bundle import is_or_was_bundle
     from mmexport.runtime.manifest import Source
 
-    if is_bundle(Path(model)):
+    if is_or_was_bundle(Path(model)):
         if revision is not None:
             raise MMExportError(f"{model} is a bundle, and --revision is for a hub id")
         return Path(model)

@@ -1,8 +1,10 @@
-"""Video and audio files, written with PyAV."""
+"""Writing media files."""
 
+import zlib
 from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
+from struct import pack
 from types import SimpleNamespace
 
 import av
@@ -69,3 +71,13 @@ def write_audio(path, samples, rate, codec, layout="mono", film=(), options=None
         container.mux(stream.encode(frame))
         container.mux(stream.encode())
     return path
+
+
+def png_of(width, height, depth, rows=b""):
+    """RGB, written by hand: Pillow saves no 16-bit colour."""
+
+    def chunk(kind, content):
+        return pack(">I", len(content)) + kind + content + pack(">I", zlib.crc32(kind + content))
+
+    header = chunk(b"IHDR", pack(">IIBBBBB", width, height, depth, 2, 0, 0, 0))
+    return b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")

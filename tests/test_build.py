@@ -17,16 +17,12 @@ from filelock import FileLock
 from mmexport import MMExportError, Pipeline
 from mmexport.export import staging
 from mmexport.export.build import build
-from mmexport.export.checkpoint import Checkpoint
 from mmexport.export.options import BuildOptions
-from mmexport.export.text_assets import TextAssets
+from mmexport.export.rebuild import rebuild
 from mmexport.export.verify import check_probes
-from mmexport.graphs.families import family_of
 from mmexport.runtime.bundle import Bundle
 from mmexport.runtime.choices import Precision, Target
 from mmexport.runtime.manifest import Source
-from mmexport.runtime.messages import read_messages
-from mmexport.runtime.template import ChatTemplate
 from tests import checkpoints, published, source_model
 from tests.support import (
     CAT,
@@ -39,7 +35,7 @@ from tests.support import (
     photo,
 )
 
-EMBEDDING = "model.embed_tokens.weight"
+TEXT_ONLY = "{% for each in messages %}{{ each.role + each.content }}{% endfor %}"
 
 
 def first_shard(folder):
@@ -92,6 +88,8 @@ def test_a_bad_checkpoint_gives_one_message_and_spares_the_bundle(source, earlie
         (lambda folder: (folder / "config.json").write_text("{"), "not valid JSON"),
         (lambda folder: (folder / "processor_config.json").unlink(), "no preprocessor_config"),
         (lambda folder: (folder / "chat_template.jinja").unlink(), "no chat template"),
+        (lambda f: (f / "chat_template.jinja").write_text(""), "no place for media"),
+        (lambda f: (f / "chat_template.jinja").write_text(TEXT_ONLY), "no place for media"),
         (lambda folder: (folder / "tokenizer.json").unlink(), "tokenizer"),
         (lambda f: first_shard(f).write_bytes(first_shard(f).read_bytes()[:-9]), "not a whole"),
         (with_config(lambda c: c.update(quantization_config={})), "already quantised"),
@@ -202,6 +200,21 @@ def test_a_finished_folder_replaces_the_old_one_whole(earlier, monkeypatch, can_
     assert list(earlier.parent.iterdir()) == [earlier]
 
 
+def test_a_refused_rebuild_spares_what_an_interrupted_build_kept(earlier):
+    (kept := earlier.with_name(".bundle.building") / "kept").mkdir(parents=True)
+    (kept / "tower.json").touch()
+    with pytest.raises(MMExportError, match="another --dtype"):
+        rebuild(earlier, None, BuildOptions(precision=Precision.FP16), print)
+    assert (kept / "tower.json").exists()
+
+
+def test_replacing_the_current_folder_says_how_to_see_the_new_one(earlier, monkeypatch, capsys):
+    monkeypatch.chdir(earlier)
+    with staging.staged(earlier, print):
+        pass
+    assert "run `cd .`" in capsys.readouterr().out
+
+
 def test_one_fp32_file_with_newer_names_and_a_stale_tie_flag(
     source, checkpoint, tmp_path, monkeypatch
 ):
@@ -233,39 +246,6 @@ def test_a_model_above_2_gib_is_built_moved_and_loaded(tmp_path):
     moved = built.folder.rename(tmp_path / "moved")
     (check,) = [*check_probes(Bundle.open(moved), [Target.CPU])][1:]
     assert (check.subject, check.verdict) == ("decoder probe, cpu", "passed")
+    _, checks = rebuild(moved, None, BuildOptions([Target.TENSORRT], engines=False), print)
+    assert "decoder probe, tensorrt graph on the CPU: passed" in "\n".join(map(str, checks))
     shutil.rmtree(tmp_path)
-
-
-def test_a_stored_copy_of_a_tied_head_is_not_exported(source):
-    merge_shards(source, lambda t: t.update({"lm_head.weight": t[EMBEDDING].clone()}))
-    edit_json(source / "config.json", lambda config: config.update(tie_word_embeddings=True))
-    opened = Checkpoint(source)
-    embed, *_, head = family_of(opened.config)(opened).decoder
-    assert head.weights["tokens.weight"] == embed.weights["tokens.weight"]
-
-
-@pytest.mark.parametrize(("do_sample", "temperature"), [(True, 0.1), (False, 0)])
-def test_sampling_defaults_come_from_the_generation_config(source, do_sample, temperature):
-    settings = {"top_k": 7, "top_p": 0.5, "repetition_penalty": 1.05, "max_new_tokens": 33}
-    stored = settings | {"do_sample": do_sample, "temperature": 0.1, "eos_token_id": [5, 4]}
-    edit_json(source / "generation_config.json", lambda config: config.update(stored))
-    opened = Checkpoint(source)
-    sampling = TextAssets(opened, family_of(opened.config)(opened).text).sampling
-    expected = settings | {"temperature": temperature, "end_token_ids": (5, 4)}
-    assert sampling.model_dump(include=set(expected)) == expected
-
-
-@pytest.mark.parametrize(
-    "template",
-    [
-        "{{ messages[0].content }}",
-        "{% for part in messages[0].content %}{{ part['text'] }}{% endfor %}",
-        "{%- generation %}{{ messages[0].content }}{% endgeneration -%}",
-    ],
-)
-def test_string_content_reaches_the_prompt_whatever_the_template_expects(source, template):
-    (source / "chat_template.jinja").write_text(template)
-    opened = Checkpoint(source)
-    text = TextAssets(opened, family_of(opened.config)(opened).text)
-    turns = read_messages([{"role": "user", "content": "Be brief."}])
-    assert ChatTemplate(text.prompt, text.tokenizer).render(turns) == "Be brief."

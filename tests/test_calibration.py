@@ -25,9 +25,8 @@ from mmexport.runtime.summary import describe
 from tests import source_model
 from tests.executions import RTX
 from tests.remote_code import ming_image
+from tests.running import TOLERANCES, distance_from_source, graph_of, on_cpu, outputs_of, prompt_of
 from tests.support import CAT, ask, contents, copy_of, error_of, mmexport, photo
-from tests.test_conformance import outputs_of, prompt_of
-from tests.test_quantization import TOLERANCES, distance_from_source, graph_of, on_cpu
 
 FP32 = torch.float32
 

@@ -3,8 +3,10 @@
 import pytest
 import transformers
 
+from mmexport.runtime.messages import read_messages
+from mmexport.runtime.template import ChatTemplate
 from tests.reading import read, refusal, setting
-from tests.support import copy_of
+from tests.support import copy_of, edit_json
 
 YARN = {"type": "yarn", "factor": 4}
 TEXT, VISION, AUDIO = (f"config:{part}_config" for part in ("text", "vision", "audio"))
@@ -36,6 +38,8 @@ VIDEO, LLM = "video_preprocessor_config", "mllm/config:llm_config"
         ("qwen2_vl", VIDEO, {"cap_pixels_per_frame": True}, "cap_pixels_per_frame"),
         ("qwen2_vl", "generation_config", {"no_repeat_ngram_size": 3}, "no_repeat_ngram_size"),
         ("qwen2_vl", "generation_config", {"do_sample": True, "min_p": 0.1}, "min_p"),
+        ("qwen2_vl", "generation_config", {"penalty_alpha": 0.6}, "penalty_alpha"),
+        ("qwen2_vl", "generation_config", {"watermarking_config": {"bias": 2}}, "watermarking"),
         ("tarsier2", TEXT, {"rope_scaling": YARN}, "type is 'yarn'"),
         ("idefics3", TEXT, {"rope_scaling": YARN}, "type is 'yarn'"),
         ("idefics3", TEXT, {"sliding_window": 8}, "sliding_window is 8"),
@@ -90,3 +94,28 @@ def test_an_older_vocabulary_gives_the_same_tokens(checkpoint, tmp_path, family)
     setting("added_tokens", **added)(source)
     (source / "tokenizer.json").unlink()
     assert read(source).text.tokenizer.encode(text).ids == tokenizer.encode(text).ids
+
+
+@pytest.mark.parametrize(("do_sample", "temperature"), [(True, 0.1), (False, 0)])
+def test_sampling_defaults_come_from_the_generation_config(source, do_sample, temperature):
+    settings = {"top_k": 7, "top_p": 0.5, "repetition_penalty": 1.05, "max_new_tokens": 33}
+    stored = settings | {"do_sample": do_sample, "temperature": 0.1, "eos_token_id": [5, 4]}
+    edit_json(source / "generation_config.json", lambda config: config.update(stored))
+    sampling = read(source).text.sampling
+    expected = settings | {"temperature": temperature, "end_token_ids": (5, 4)}
+    assert sampling.model_dump(include=set(expected)) == expected
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{{ messages[0].content }}",
+        "{% for part in messages[0].content %}{{ part['text'] }}{% endfor %}",
+        "{%- generation %}{{ messages[0].content }}{% endgeneration -%}",
+    ],
+)
+def test_string_content_reaches_the_prompt_whatever_the_template_expects(source, template):
+    (source / "chat_template.jinja").write_text(template)
+    text = read(source).text
+    turns = read_messages([{"role": "user", "content": "Be brief."}])
+    assert ChatTemplate(text.prompt, text.tokenizer).render(turns) == "Be brief."

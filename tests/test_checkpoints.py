@@ -135,6 +135,7 @@ def quantised(**settings):
         (quantised(quant_method="awq"), "quantised (AWQ)"),
         (quantised(load_in_4bit=True), "quantised (bitsandbytes)"),
         (setting("config:text_config:quantization_config", quant_method="fp8"), "quantised (fp8)"),
+        (setting("config:quantization", bits=4), "quantised (MLX)"),
         (setting("quantize_config", bits=4), "quantised (GPTQ)"),
         (setting("quant_config", w_bit=4), "quantised (AWQ)"),
         (with_tensors(qweight=(12, 112), scales=(1, 112)), "quantised (GPTQ"),
@@ -161,3 +162,26 @@ def test_what_is_not_a_model_folder_is_named(source, tmp_path):
     assert "a.gguf is GGUF" in refusal(tmp_path)
     setting("adapter_config", base_model_name_or_path="some/base")(tmp_path)
     assert f"build some/base with --lora {tmp_path}" in refusal(tmp_path)
+
+
+def test_a_stored_copy_of_a_tied_head_is_not_exported(source):
+    merge_shards(source, lambda t: t.update({"lm_head.weight": t[EMBEDDING].clone()}))
+    edit_json(source / "config.json", lambda config: config.update(tie_word_embeddings=True))
+    embed, *_, head = read(source).definition.decoder
+    assert head.weights["tokens.weight"] == embed.weights["tokens.weight"]
+
+
+@pytest.mark.parametrize("family", ["qwen2_vl", "idefics3", "glm4v", "glm_asr"])
+def test_kernels_with_their_channels_last_are_refused(checkpoint, tmp_path, family):
+    def as_for_mlx(tensors):
+        kernels = {k: v for k, v in tensors.items() if v.ndim > 2 and k.endswith(".weight")}
+        tensors |= {name: each.movedim(1, -1).contiguous() for name, each in kernels.items()}
+
+    merge_shards(folder := copy_of(checkpoint(family), tmp_path), as_for_mlx)
+    assert "channels last, as in a conversion for MLX" in refusal(folder)
+
+
+def test_pickles_beside_a_stale_index_are_named(source):
+    for shard in source.glob("*.safetensors"):
+        shard.rename(shard.with_suffix(".bin"))
+    assert ".bin is a pickle" in refusal(source)

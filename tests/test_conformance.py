@@ -11,30 +11,12 @@ from mmexport.runtime.messages import read_messages
 from tests import families
 from tests.executions import CPU, EXECUTIONS, WITHOUT_STAND_INS
 from tests.families import FAMILIES, TEXT_FAMILIES, conversations
+from tests.running import outputs_of, prefill, prompt_of
 from tests.support import ask, shared_reference
 
 STATES = ("query_states", "direct_states", "final_hidden_states")
 
 every_execution = pytest.mark.parametrize("execution", EXECUTIONS)
-
-
-def prompt_of(model, messages):
-    return model.prompter(read_messages(messages))
-
-
-def prefill(model, prompt):
-    return model.decoder.prefill(prompt, model.tower.encode(prompt.media))
-
-
-def outputs_of(model, prompt, tokens=()):
-    """The logits after the prompt and after each token, or else the final states."""
-    if not model.manifest.writes_text:
-        media = model.tower.encode(prompt.media)
-        return model.state_runner.states(prompt, media)["final_hidden_states"]
-    logits = [prefill(model, prompt).logits()]
-    logits += [model.decoder.decode([token])[0].logits() for token in tokens]
-    model.decoder.release(0)
-    return logits
 
 
 def check_against_source(model, checkpoint, family, execution):

@@ -86,6 +86,25 @@ def test_profile_bounds_hold_and_one_more_is_refused(built, load):
         binding.bind(sizes, larger)
 
 
+@pytest.mark.parametrize(("profile", "axis"), [("prefill", "sequence"), ("decode", "batch")])
+def test_the_decoders_profiles_hold_at_their_bounds_and_no_further(built, load, profile, axis):
+    runner = load("qwen2_vl", RTX).decoder.runner
+    bounds = runner.component.profiles[profile]
+
+    def bind(size):
+        sizes = {name: each.min for name, each in bounds.items()} | {axis: size}
+        given = {
+            name: runner.last_memory.allocate(port.shape_at(sizes), port.dtype)
+            for name, port in runner.ports.items()
+        }
+        runner.binding(profile).bind(sizes, given)
+
+    bind(bounds[axis].min)
+    bind(bounds[axis].max)
+    with pytest.raises(MMExportError, match=f"is outside the {profile} profile"):
+        bind(bounds[axis].max + 1)
+
+
 def test_an_output_buffer_of_the_wrong_size_is_refused(built, load):
     runner = load("qwen2_vl", RTX).tower.runner
     with pytest.raises(MMExportError, match=r"media_rows has shape \(1, 4, 96\)"):

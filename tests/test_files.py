@@ -1,7 +1,6 @@
 """Images, videos and recordings in the formats that people save them in."""
 
 import sys
-import zlib
 from struct import pack
 
 import av
@@ -17,22 +16,12 @@ from mmexport.runtime.media import pixels, threads, video_decoding, video_readin
 from mmexport.runtime.media.image_reading import load_image
 from mmexport.runtime.media.specs import Pixels
 from mmexport.runtime.request_file import lines_of
-from tests.media_files import numbered_frames, write_audio, write_video
+from tests.media_files import numbered_frames, png_of, write_audio, write_video
 from tests.support import CAT, pan, photo, seeded
 from tests.test_audio import RATE, samples_of, tone
 from tests.test_video import read
 
 PICTURE = photo(CAT, (151, 101))
-
-
-def png_of(width, height, depth, rows=b""):
-    """RGB, written by hand: Pillow saves no 16-bit colour."""
-
-    def chunk(kind, content):
-        return pack(">I", len(content)) + kind + content + pack(">I", zlib.crc32(kind + content))
-
-    header = chunk(b"IHDR", pack(">IIBBBBB", width, height, depth, 2, 0, 0, 0))
-    return b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
 
 
 def difference(image, expected):

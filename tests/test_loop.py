@@ -3,6 +3,7 @@
 import gc
 import json
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
@@ -12,6 +13,7 @@ import torch
 
 from mmexport import MMExportError, Pipeline, QueueFullError
 from mmexport.runtime.decoder import DecoderRunner
+from mmexport.runtime.media import video_reading
 from mmexport.runtime.request import Request
 from mmexport.runtime.tower import TowerRunner
 from tests import source_model
@@ -165,6 +167,16 @@ def test_slow_media_holds_up_no_other_request(opened, monkeypatch):
         assert len(pipeline.generate(QUESTION, max_new_tokens=3).token_ids) == 3
         gate.opened.set()
         assert slow.result().preprocess_seconds > slow.result().tower_seconds > 0
+
+
+def test_decoding_a_video_file_counts_as_preprocessing(opened, tmp_path, monkeypatch):
+    """On a clock that only converting a frame moves."""
+    question, converted = ask("", {"video": write_video(tmp_path / "a.mkv", pan(4, (56, 56)))}), []
+    pipeline, convert = opened(**UNCACHED), video_reading._picture_of
+    monkeypatch.setattr(video_reading, "_picture_of", lambda f: converted.append(f) or convert(f))
+    monkeypatch.setattr(time, "perf_counter", lambda: len(converted))
+    result = pipeline.generate(question, max_new_tokens=1)
+    assert (result.preprocess_seconds, result.tower_seconds) == (4, 0)
 
 
 def test_closing_a_stream_frees_its_slot_at_once(opened, calls, monkeypatch):

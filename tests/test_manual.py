@@ -70,7 +70,8 @@ def test_commands_run_or_if_they_need_a_gpu_parse(desk, block):
     group, needs_gpu = typer.main.get_command(cli.app), False
     for line in re.findall(r"^mmexport .*", block.replace("\\\n", ""), re.MULTILINE):
         name, *arguments = spread_files(shlex.split(line, comments=True)[1:])
-        needs_gpu |= bool(ONLY_PARSED.search(line))
+        # A command that makes nothing new needs what the one before it needed.
+        needs_gpu = bool(ONLY_PARSED.search(line)) or (needs_gpu and " -o " not in line)
         context = group.commands[name].make_context(name, arguments)
         assert not context.args
         if not needs_gpu:

@@ -22,9 +22,8 @@ from mmexport.runtime.summary import describe
 from tests import source_model
 from tests.executions import RTX, Execution
 from tests.families import conversations
+from tests.running import TOLERANCES, distance, on_cpu, outputs_of, prompt_of
 from tests.support import copy_of, merge_shards
-from tests.test_conformance import outputs_of, prompt_of
-from tests.test_quantization import TOLERANCES, distance, on_cpu
 
 FP16 = Execution(RTX, "fp16", "cpu")
 # All that writes to the hidden state grows alike, so that every layer still matters.

@@ -142,35 +142,6 @@ def test_a_target_that_was_asked_for_never_falls_back(bundle):
         Pipeline(bundle("qwen2_vl").folder, target="tensorrt")
 
 
-@pytest.mark.parametrize(
-    ("damage", "message"),
-    [
-        (lambda folder: (folder / "manifest.json").unlink(), "is not a bundle"),
-        (lambda folder: (folder / "decoder.weights").unlink(), "decoder.weights is missing"),
-        (lambda folder: (folder / "tower.cpu.onnx").write_text("x"), "tower.cpu.onnx is damaged"),
-        (lambda folder: (folder / "manifest.json").write_text(""), "manifest.json is damaged"),
-        (lambda folder: (folder / "tokenizer.json").write_text("x"), "tokenizer.json is damaged"),
-        (
-            lambda folder: edit_json(
-                folder / "manifest.json", lambda m: m.update(format_version=2)
-            ),
-            "format 2.*upgrade",
-        ),
-        (
-            lambda folder: edit_json(
-                folder / "manifest.json", lambda m: m["tower"].update(weights="../elsewhere")
-            ),
-            "damaged .tower.weights",
-        ),
-    ],
-)
-def test_a_damaged_bundle_names_the_file(bundle, tmp_path, damage, message):
-    folder = copy_of(bundle("qwen2_vl").folder, tmp_path)
-    damage(folder)
-    with pytest.raises(MMExportError, match=message):
-        Pipeline(folder, target="cpu")
-
-
 def test_running_imports_no_build_library(bundle):
     program = (
         "import sys; from mmexport import Pipeline\n"

@@ -20,8 +20,8 @@ from mmexport.runtime.sampling import Settings
 from mmexport.runtime.serving import http_server, metrics
 from mmexport.runtime.serving.triton_ports import ports_of
 from mmexport.runtime.template import ChatTemplate, load_tokenizer
+from tests.running import on_cpu
 from tests.support import CAT, ask, copy_of, edit_json, photo
-from tests.test_quantization import on_cpu
 
 RELEASED = Path(__file__).with_name("released")
 
@@ -31,6 +31,7 @@ def test_a_format_1_bundle_answers_as_transformers_did_also_once_it_is_rebuilt(t
     messages, tokens = ask(expected["prompt"], photo(CAT)), expected["token_ids"]
     rebuild(RELEASED / "format-1", tmp_path / "new", BuildOptions(stages=2), print)
     for folder in (RELEASED / "format-1", tmp_path / "new"):
+        assert not Bundle.open(folder).manifest_has_changed
         assert Pipeline(folder).generate(messages, max_new_tokens=len(tokens)).token_ids == tokens
 
 

@@ -7,7 +7,6 @@ import pytest
 
 from mmexport import Pipeline
 from mmexport.export.build import build
-from mmexport.export.cpu_check import CpuCheckBackend
 from mmexport.export.limits import WantedLimits
 from mmexport.export.lowering import ort_integers
 from mmexport.export.options import BuildOptions, WantedQuantization
@@ -19,44 +18,22 @@ from mmexport.runtime.choices import Lowering, Scheme, Target
 from mmexport.runtime.choosing import Chosen
 from mmexport.runtime.loading import load_model
 from mmexport.runtime.manifest import Source
-from mmexport.runtime.model import LoadedModel
-from mmexport.runtime.placement import Placement
-from tests import checkpoints, families
+from tests import checkpoints
 from tests.executions import RTX
 from tests.families import FAMILIES, conversations
+from tests.running import (
+    TOLERANCES,
+    distance,
+    distance_from_source,
+    graph_of,
+    on_cpu,
+    outputs_of,
+    prompt_of,
+)
 from tests.support import ask, copy_of, overwrite_weight
-from tests.test_conformance import outputs_of, prompt_of
 from tests.test_primitive import check_published
 
-# The median row's distance over its length. Random weights have no slack: one rounded matmul moves
-# its result by 1% in int8, 4% in fp8 and 11% in int4, and a row passes some twenty.
-TOLERANCES = {"int8": 0.08, "w8a8": 0.15, "fp8": 0.3, "int4": 0.4}
-
 every_scheme = pytest.mark.parametrize("scheme", TOLERANCES)
-
-
-def on_cpu(bundle, target):
-    backend = OrtBackend(target) if target == Target.CPU else CpuCheckBackend(target)
-    return LoadedModel(bundle, Placement.on(backend))
-
-
-def distance(actual, expected):
-    actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
-    return np.median(np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1))
-
-
-def distance_from_source(model, checkpoint, family):
-    messages = conversations(family)[1]
-    expected = families.expected(family, checkpoint, messages, 6)
-    if model.manifest.writes_text:
-        logits = outputs_of(model, prompt_of(model, messages), expected.token_ids[:-1])
-        return distance(logits, expected.logits)
-    return distance(outputs_of(model, prompt_of(model, messages)), expected.final_hidden_states)
-
-
-def graph_of(bundle, component, target=None):
-    name = component.targets[target][0].graph if target else component.portable_graph
-    return ir.load(bundle.file(name)).graph
 
 
 @every_scheme

@@ -24,6 +24,7 @@ from mmexport.runtime.messages import read_messages
 from tests import source_model
 from tests.executions import CPU, RTX
 from tests.families import FAMILIES, conversations
+from tests.running import outputs_of
 from tests.support import (
     CAT,
     ask,
@@ -34,7 +35,6 @@ from tests.support import (
     mmexport,
     overwrite_weight,
 )
-from tests.test_conformance import outputs_of
 
 
 @pytest.fixture

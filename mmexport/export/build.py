@@ -42,6 +42,8 @@ def build(
     quantization.check()
     progress(f"reading {source.model}")
     model, devices = read_source(source), tuple(options.devices or [0])
+    if not options.only_tower:
+        model.text.check_places_media()
     check_devices(wanted, devices, options.engines)
     stored = model.checkpoint.precision
     precision = settle_precision(

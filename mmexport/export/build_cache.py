@@ -9,15 +9,16 @@ from mmexport.export.options import BuildOptions, Progress
 from mmexport.export.targets import builder_version, named_targets, with_defaults
 from mmexport.runtime.backends.cuda import find_gpu
 from mmexport.runtime.backends.engine_fit import gpu_kind
-from mmexport.runtime.bundle import is_bundle
+from mmexport.runtime.bundle import Bundle
 from mmexport.runtime.cache_folder import key_of, own_cache_root
 from mmexport.runtime.choices import Target
 from mmexport.runtime.choosing import Wishes
+from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.manifest import Source
 
 
 def cached_bundle(source: Source, wishes: Wishes, progress: Progress) -> Path:
-    """Builds, unless these very files have been built before for this machine."""
+    """Builds, unless a whole bundle of these very files for this machine is there."""
     target, tower, decoder = (
         n and Target(n) for n in (wishes.target, wishes.tower, wishes.decoder)
     )
@@ -40,9 +41,19 @@ def cached_bundle(source: Source, wishes: Wishes, progress: Progress) -> Path:
     stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
     key = key_of(version("mmexport"), wanted, builders, devices, pinned, stamps)
     destination = own_cache_root() / "bundles" / key[:16]
-    if not is_bundle(destination):
+    if not _is_whole(destination):
         from mmexport.export.build import build  # torch takes seconds to import
 
         progress(f"building {source.model} into {destination}")
         build(pinned, destination, options, progress)
     return destination
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        bundle = Bundle.open(folder)
+        for name in bundle.manifest.digests:
+            bundle.file(name)
+    except MMExportError:
+        return False
+    return not bundle.manifest_has_changed

@@ -87,12 +87,23 @@ def _read_folder(folder: Path, reader: ShardReader) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
     for name in weight_files(folder):
         if not is_present(folder / name):
-            if name == SINGLE_FILE:
-                raise lacking(folder, name, folder.iterdir())
+            if name == SINGLE_FILE or _has_only_pickles(folder):
+                raise lacking(folder, SINGLE_FILE, folder.iterdir())
             raise MMExportError(f"missing shard {name}: {folder} is incomplete, download it again")
         tensors |= read_headers(folder / name, reader)
     _check_unquantised(tensors)
     return tensors
+
+
+def _has_only_pickles(folder: Path) -> bool:
+    return any(folder.glob("*model*.bin")) and not any(folder.glob("*.safetensors"))
+
+
+def _is_channels_last(shape: tuple[int, ...]) -> bool:
+    """An image's kernel is square, and a recording's has fewer taps than channels."""
+    if len(shape) == 3:
+        return 1 < shape[1] < shape[2]
+    return len(shape) > 3 and shape[-1] != shape[-2]
 
 
 def _check_unquantised(tensors: dict[str, StoredTensor]) -> None:
@@ -195,6 +206,11 @@ class Checkpoint:
                 raise MMExportError(
                     f"tensor {name} has shape {list(stored.shape)}, "
                     f"but config.json implies {list(shape)}: use the config that was saved with it"
+                )
+            if _is_channels_last(stored.shape):
+                raise MMExportError(
+                    f"tensor {name} has shape {list(stored.shape)}, with its channels last, as in "
+                    "a conversion for MLX: use the release that it was converted from"
                 )
             if stored.dtype not in _PRECISIONS:
                 raise MMExportError(

@@ -1,5 +1,6 @@
 """From portable graphs to a checked bundle: the half of a build that needs no torch."""
 
+import json
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -15,7 +16,13 @@ from mmexport.export.options import BuildOptions, Progress
 from mmexport.export.recipes import Recipe, Recipes
 from mmexport.export.stage_graphs import ports_of, stage_graph
 from mmexport.export.verify import check_probes
-from mmexport.runtime.bundle import MANIFEST_FILE, TOKENIZER_FILE, Bundle
+from mmexport.runtime.bundle import (
+    MANIFEST_FILE,
+    OWN_DIGEST,
+    TOKENIZER_FILE,
+    Bundle,
+    digest_of_fields,
+)
 from mmexport.runtime.cache_folder import engine_cache_root
 from mmexport.runtime.choices import Target
 from mmexport.runtime.comparison import Check
@@ -179,7 +186,9 @@ def _write_manifest(bundle: Bundle, stages: Stages) -> Manifest:
 
 
 def _save(manifest: Manifest, bundle: Bundle) -> Manifest:
-    (bundle.folder / MANIFEST_FILE).write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
+    fields = manifest.model_dump(mode="json")
+    fields[OWN_DIGEST] = digest_of_fields(fields)
+    (bundle.folder / MANIFEST_FILE).write_text(json.dumps(fields, indent=1), encoding="utf-8")
     return manifest
 
 

@@ -14,6 +14,7 @@ from functools import cached_property
 from pathlib import Path
 
 from mmexport.export.engine_cache import timing_cache
+from mmexport.export.machine import BUILDER_RAM_PER_WEIGHT
 from mmexport.export.targets import builder_version
 from mmexport.runtime.backends.cuda import find_gpu
 from mmexport.runtime.backends.engine_fit import TURING_GPUS, gpu_kind
@@ -151,7 +152,8 @@ def build_failure(exit_code: int, log: str) -> str | None:
     if exit_code < 0:
         name = signal.Signals(-exit_code).name
         hint = (
-            "; it needs about 3.1 times a stage's weights in RAM: raise --stages or --tower-stages"
+            f"; it needs about {BUILDER_RAM_PER_WEIGHT} times a stage's weights in RAM: "
+            "raise --stages or --tower-stages"
         )
         return f"the builder died of {name}{hint if name == 'SIGKILL' else ''}"
     if exit_code:

@@ -26,6 +26,12 @@ class GenerationConfig(BaseModel):
     # These would change the answer, and are not implemented.
     num_beams: Literal[1] = 1
     no_repeat_ngram_size: Literal[0] = 0
+    encoder_no_repeat_ngram_size: Literal[0] = 0
+    encoder_repetition_penalty: float = Field(1, ge=1, le=1)
+    penalty_alpha: float = Field(0, le=0)
+    dola_layers: None = None
+    watermarking_config: None = None
+    force_words_ids: tuple[()] = ()
     min_length: int = Field(0, le=1)
     min_new_tokens: Literal[0] = 0
     guidance_scale: float = Field(1, ge=1, le=1)

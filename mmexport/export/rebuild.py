@@ -36,9 +36,10 @@ def rebuild(
     destination = (destination or source).resolve()
     if source in destination.parents or destination in source.parents:
         raise MMExportError(f"{source} and {destination} lie one in the other: choose another -o")
+    Bundle.require(source)
     check_destination(destination)
     in_place = source == destination
-    with staged(destination, progress) as workspace:
+    with staged(destination, progress, uses_kept=False) as workspace:
         earlier = Bundle.open(source)  # only now, since another build may have changed it
         manifest = _changed(earlier.manifest, options, in_place)
         note_large_images(manifest, progress)

@@ -55,7 +55,7 @@ class Workspace:
 
 
 @contextmanager
-def staged(destination: Path, progress: Progress) -> Iterator[Workspace]:
+def staged(destination: Path, progress: Progress, uses_kept: bool = True) -> Iterator[Workspace]:
     """Its `bundle` takes the destination's place if the block succeeds. Builds take turns."""
     root = destination.with_name(f".{destination.name}.building")
     scratch, kept, lock = root / "scratch", root / "kept", root / "lock"
@@ -67,12 +67,17 @@ def staged(destination: Path, progress: Progress) -> Iterator[Workspace]:
         workspace = Workspace(scratch / "new", kept, scratch)
         workspace.bundle.mkdir(parents=True)
         kept.mkdir(exist_ok=True)
+        spares_kept = not uses_kept and any(kept.glob("*.json"))
         try:
             yield workspace
             check_destination(destination)
             if destination.exists():
                 copy_users_files(destination, workspace.bundle, link)
+            holds_the_shell = destination.is_dir() and destination.samefile(os.curdir)
             _swap_in(workspace.bundle, destination)
+            spares_kept = False
+            if holds_the_shell:
+                progress("note: the current folder was replaced; run `cd .` to see the new one")
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise
@@ -82,10 +87,10 @@ def staged(destination: Path, progress: Progress) -> Iterator[Workspace]:
         except (KeyboardInterrupt, SystemExit, ShortageError):
             if any(kept.glob("*.json")):
                 progress(f"the next build resumes from {root}, which can also be deleted")
-                kept = scratch
+                spares_kept = True
             raise
         finally:
-            for folder in (scratch, kept):
+            for folder in [scratch] if spares_kept else [scratch, kept]:
                 shutil.rmtree(folder, ignore_errors=True)
             with suppress(OSError):  # it holds what was kept, or the next build's lock
                 lock.unlink()

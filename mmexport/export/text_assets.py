@@ -4,11 +4,14 @@ import json
 import re
 import shutil
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
 import transformers
+from PIL import Image
 from tokenizers import Tokenizer
 
 from mmexport.export.checkpoint import Checkpoint
@@ -19,6 +22,7 @@ from mmexport.export.rank_file import convert_rank_file
 from mmexport.graphs.families.definition import RankFile, TextDefinition
 from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.manifest import PromptSpec
+from mmexport.runtime.media.audio_reading import Recording
 from mmexport.runtime.messages import Turn
 from mmexport.runtime.template import BREAKER, ChatTemplate
 
@@ -53,6 +57,19 @@ class TextAssets:
         self.sampling = default_sampling(
             checkpoint, definition.generation_defaults, wrapper.eos_token_id
         )
+
+    def check_places_media(self) -> None:
+        """A fine-tune is sometimes saved with its language model's template."""
+        takes_images = "image" in self.prompt.placeholders
+        item = Image.new("RGB", (1, 1)) if takes_images else Recording(np.zeros(1, np.float32), "")
+        template, placed = ChatTemplate(self.prompt, self.tokenizer), []
+        with suppress(MMExportError):
+            placed = template.kinds_in(template.render([Turn("user", (item, "Say."))]))
+        if not placed:
+            raise MMExportError(
+                "the checkpoint's chat template has no place for media: copy "
+                "chat_template.json or chat_template.jinja from the instruction-tuned model"
+            )
 
 
 def _source_tokenizer(checkpoint: Checkpoint, definition: TextDefinition) -> Any:

@@ -88,7 +88,7 @@ class Manifest(Record):
     devices: tuple[NonNegativeInt, ...] = Field((0,), min_length=1)  # the default GPUs
     # Of weights and engines, which a copy may cut short.
     file_sizes: dict[FileName, int] = Field(default_factory=dict)
-    digests: dict[FileName, str] = Field(default_factory=dict)  # of every file but this one
+    digests: dict[FileName, str] = Field(default_factory=dict)  # of every other file
 
     @property
     def writes_text(self) -> bool:

@@ -27,7 +27,9 @@ def load_tokenizer(path: Path) -> Tokenizer:
     try:
         return Tokenizer.from_file(str(path))
     except Exception as error:  # the library raises nothing narrower
-        raise MMExportError(f"{path} is damaged ({error}): rebuild the bundle") from error
+        raise MMExportError(
+            f"{path} is damaged ({error}): build the bundle from its checkpoint"
+        ) from error
 
 
 def _reject(message: str) -> NoReturn:

@@ -58,6 +58,8 @@ def family_of(config: Json) -> Callable[[CheckpointView], ModelDefinition]:
 
 
 def _quantisation(config: Json) -> str | None:
+    if isinstance(config.get("quantization"), Mapping):
+        return "MLX"
     settings = config.get("quantization_config")
     if isinstance(settings, Mapping):
         if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
