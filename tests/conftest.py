@@ -14,20 +14,16 @@ from filelock import FileLock
 
 from mmexport.export import assembly
 from mmexport.export.build import build
-from mmexport.export.cpu_check import CpuCheckBackend
 from mmexport.export.limits import WantedLimits
 from mmexport.export.options import BuildOptions, WantedQuantization
 from mmexport.export.rebuild import rebuild
-from mmexport.runtime.backends.selection import unusable_reason
+from mmexport.runtime.backends.ort import OrtBackend
 from mmexport.runtime.bundle import Bundle
 from mmexport.runtime.choices import Precision, Scheme, Target
-from mmexport.runtime.choosing import Chosen
-from mmexport.runtime.loading import load_model
 from mmexport.runtime.manifest import Source
-from mmexport.runtime.model import LoadedModel
-from mmexport.runtime.placement import Placement
 from tests.executions import VARIANTS
 from tests.families import WRITERS, write_samples
+from tests.running import loaded
 from tests.stand_ins.gpu import StandInGpu
 from tests.support import copy_of, shared_reference
 
@@ -48,9 +44,25 @@ def _trace_each_block_once(once):
         folder = once(f"trace {sha256(pickle.dumps(block)).hexdigest()} {precision}", write)
         return ir.from_proto(onnx.GraphProto.FromString((folder / "graph").read_bytes()))
 
-    gc.freeze()  # or every collection walks all that torch and transformers imported
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(assembly, "trace", remembered)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _waste_no_cycles():
+    """The workers share the cores, so one's idle threads must not spin on the other's."""
+    session_options = OrtBackend.session_options
+
+    def without_spinning(*arguments):
+        options = session_options(*arguments)
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        return options
+
+    gc.freeze()  # or every collection walks all that torch and transformers imported
+    gc.set_threshold(50_000)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(OrtBackend, "session_options", without_spinning)
         yield
 
 
@@ -173,21 +185,4 @@ def stand_in_gpu(monkeypatch):
 
 @pytest.fixture
 def load(variant, request):
-    """Loads a bundle in one of the ways in `tests/executions.py`."""
-
-    def get(name, execution):
-        target, precision, where, kind = execution
-        if where == "gpu":
-            if reason := unusable_reason(target):
-                pytest.skip(reason)
-            built = variant(name, precision, kind, (target,))
-            return load_model(built, Chosen(target, target, (0,)))
-        built = variant(name, precision, kind)
-        if where == "stand-in":
-            request.getfixturevalue("stand_in_gpu").accept_engines_of(built)
-        elif target != Target.CPU:
-            return LoadedModel(built, Placement.on(CpuCheckBackend(target)))
-        # With three GPUs for four stages, a decoder or a tower spans two.
-        return load_model(built, Chosen(target, target, (2, 0, 1) if kind else (0,)))
-
-    return get
+    return partial(loaded, variant, stand_in=lambda: request.getfixturevalue("stand_in_gpu"))

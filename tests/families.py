@@ -1,6 +1,7 @@
 """For each family: its tiny checkpoint, what to ask it, and its independent reference."""
 
 import json
+from functools import cache
 
 import numpy as np
 
@@ -27,6 +28,7 @@ _TWINS = {"tarsier2": "qwen2_vl", "glm_asr_original": "glm_asr"}
 _ONE_IMAGE = {"glm4v": glm4v, "cogvlm2": cogvlm2}
 
 
+@cache
 def conversations(family):
     """Three or more of unlike lengths. The first has no media, and the last is the longest."""
     text = ask("\n\nWhat differs?")
@@ -74,6 +76,11 @@ def expected(family, checkpoint, messages, new_tokens):
     if family == "tarsier2":
         messages = [turn | {"content": list(map(_doubled, turn["content"]))} for turn in messages]
     return source_model.answer(folder, messages, new_tokens, eos_token_id=None)
+
+
+@cache
+def answered_conversations(family, checkpoint):
+    return [(each, expected(family, checkpoint, each, 6)) for each in conversations(family)]
 
 
 def _doubled(part):

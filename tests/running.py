@@ -2,19 +2,39 @@
 
 import numpy as np
 import onnx_ir as ir
+import pytest
 
 from mmexport.export.cpu_check import CpuCheckBackend
 from mmexport.runtime.backends.ort import OrtBackend
+from mmexport.runtime.backends.selection import unusable_reason
 from mmexport.runtime.choices import Target
+from mmexport.runtime.choosing import Chosen
+from mmexport.runtime.loading import load_model
 from mmexport.runtime.messages import read_messages
 from mmexport.runtime.model import LoadedModel
 from mmexport.runtime.placement import Placement
-from tests import families
-from tests.families import conversations
+from tests.families import answered_conversations
 
 # The median row's distance over its length. Random weights have no slack: one rounded matmul moves
 # its result by 1% in int8, 4% in fp8 and 11% in int4, and a row passes some twenty.
 TOLERANCES = {"int8": 0.08, "w8a8": 0.15, "fp8": 0.3, "int4": 0.4}
+
+
+def loaded(variant, name, execution, stand_in):
+    """In one of the ways in `tests/executions.py`. `stand_in` puts that GPU in place."""
+    target, precision, where, kind = execution
+    if where == "gpu":
+        if reason := unusable_reason(target):
+            pytest.skip(reason)
+        built = variant(name, precision, kind, (target,))
+        return load_model(built, Chosen(target, target, (0,)))
+    built = variant(name, precision, kind)
+    if where == "stand-in":
+        stand_in().accept_engines_of(built)
+    elif target != Target.CPU:
+        return LoadedModel(built, Placement.on(CpuCheckBackend(target)))
+    # With three GPUs for four stages, a decoder or a tower spans two.
+    return load_model(built, Chosen(target, target, (2, 0, 1) if kind else (0,)))
 
 
 def prompt_of(model, messages):
@@ -47,8 +67,7 @@ def distance(actual, expected):
 
 
 def distance_from_source(model, checkpoint, family):
-    messages = conversations(family)[1]
-    expected = families.expected(family, checkpoint, messages, 6)
+    messages, expected = answered_conversations(family, checkpoint)[1]
     if model.manifest.writes_text:
         logits = outputs_of(model, prompt_of(model, messages), expected.token_ids[:-1])
         return distance(logits, expected.logits)

@@ -15,6 +15,10 @@ import skimage
 from hypothesis import settings
 from PIL import Image
 from safetensors.torch import load_file, save_file
+from typer.testing import CliRunner
+
+from mmexport import cli
+from mmexport.cli_options import spread_files
 
 PHOTOS = Path(skimage.data_dir)
 seeded = settings(derandomize=True, deadline=None, database=None)
@@ -60,6 +64,14 @@ def say(text, role="assistant"):
 def mmexport(*arguments, **options):
     command = [sys.executable, "-m", "mmexport", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, encoding="utf-8", **options)
+
+
+def mmexport_here(*arguments):
+    """In this process, which has imported torch and shares its traces. An error is raised."""
+    arguments = spread_files([*map(str, arguments)])
+    result = CliRunner().invoke(cli.app, arguments, catch_exceptions=False)
+    assert result.exit_code == 0, result.stderr
+    return result
 
 
 def error_of(process):

@@ -26,7 +26,7 @@ from tests import source_model
 from tests.executions import RTX
 from tests.remote_code import ming_image
 from tests.running import TOLERANCES, distance_from_source, graph_of, on_cpu, outputs_of, prompt_of
-from tests.support import CAT, ask, contents, copy_of, error_of, mmexport, photo
+from tests.support import CAT, ask, contents, copy_of, error_of, mmexport, mmexport_here, photo
 
 FP32 = torch.float32
 
@@ -193,7 +193,7 @@ def test_max_kl_discards_a_worse_bundle_and_unchanged_samples_are_not_studied_ag
 
 def test_without_samples_the_rounding_is_plain_and_says_so(checkpoint, tmp_path):
     arguments = "--quantize", "int4", "--tower-quantize", "none", "--max-context", 48
-    run = mmexport("build", checkpoint("qwen2_vl"), "-o", tmp_path / "bundle", *arguments)
+    run = mmexport_here("build", checkpoint("qwen2_vl"), "-o", tmp_path / "bundle", *arguments)
     assert "without --calibration, weights are rounded plainly" in run.stderr
     assert re.findall(r"scheme +(\w+), plain rounding", run.stdout) == ["int4"]
     assert "one synthetic sample" in run.stdout

@@ -15,7 +15,17 @@ from mmexport.export.bench_table import lines_of
 from mmexport.runtime.choices import Target
 from mmexport.runtime.choosing import Chosen
 from tests import source_model
-from tests.support import CAT, ROCKET, ask, copy_of, edit_json, error_of, mmexport, photo
+from tests.support import (
+    CAT,
+    ROCKET,
+    ask,
+    copy_of,
+    edit_json,
+    error_of,
+    mmexport,
+    mmexport_here,
+    photo,
+)
 
 
 @pytest.fixture
@@ -31,8 +41,7 @@ def test_help_has_an_example(command):
 def test_build_applies_its_limits_and_prints_what_it_made(checkpoint, tmp_path):
     source, output = checkpoint("idefics3"), tmp_path / "new folder" / "bundle"
     limits = ["--max-context", 256, "--max-batch", 2, "--max-image-tokens", 9]
-    process = mmexport("build", source, "-o", output, "--target", "cpu", *limits)
-    assert process.returncode == 0, process.stderr
+    process = mmexport_here("build", source, "-o", output, "--target", "cpu", *limits)
     assert "max-context 256, max-batch 2, max-image-tokens 9" in process.stdout
     assert "idefics3, fp32" in process.stdout
     assert "decoder probe, cpu: passed" in process.stdout

@@ -8,20 +8,19 @@ import pytest
 from safetensors.numpy import load_file
 
 from mmexport.runtime.messages import read_messages
-from tests import families
 from tests.executions import CPU, EXECUTIONS, WITHOUT_STAND_INS
-from tests.families import FAMILIES, TEXT_FAMILIES, conversations
-from tests.running import outputs_of, prefill, prompt_of
+from tests.families import FAMILIES, TEXT_FAMILIES, answered_conversations, conversations
+from tests.running import loaded, outputs_of, prefill, prompt_of
+from tests.stand_ins.gpu import StandInGpu
 from tests.support import ask, shared_reference
 
 STATES = ("query_states", "direct_states", "final_hidden_states")
 
-every_execution = pytest.mark.parametrize("execution", EXECUTIONS)
+every_execution = pytest.mark.parametrize("execution", EXECUTIONS, scope="class")
 
 
 def check_against_source(model, checkpoint, family, execution):
-    for messages in conversations(family):
-        expected = families.expected(family, checkpoint, messages, 6)
+    for messages, expected in answered_conversations(family, checkpoint):
         prompt = prompt_of(model, messages)
         assert prompt.token_ids.tolist() == expected.prompt_ids
         if model.manifest.writes_text:
@@ -34,62 +33,69 @@ def check_against_source(model, checkpoint, family, execution):
             execution.assert_close(arrays[name], getattr(expected, name), routed=True)
 
 
+@pytest.fixture(scope="class")
+def model(variant, family, execution):
+    """Loading takes longer than most checks, so a class's tests share it. Each frees its slots."""
+    with pytest.MonkeyPatch.context() as patch:
+        yield loaded(variant, family, execution, lambda: StandInGpu(patch))
+
+
+class AnyFamily:
+    def test_results_equal_the_source_models(self, model, checkpoint, family, execution):
+        check_against_source(model, checkpoint, family, execution)
+
+    def test_chunked_prefill_equals_whole_prefill(self, model, family, execution, monkeypatch):
+        """Chunks of 7 end inside every image, and leave one row over now and then."""
+        prompt = prompt_of(model, conversations(family)[-1])
+        assert len(prompt) <= 512
+        whole = outputs_of(model, prompt, [5])
+        for component in model.manifest.decoders:
+            profile = component.profiles["prefill"]
+            monkeypatch.setitem(
+                profile, "sequence", profile["sequence"].model_copy(update={"max": 7})
+            )
+        routed = not model.manifest.writes_text
+        execution.assert_close(outputs_of(model, prompt, [5]), whole, routed)
+
+
 @every_execution
-@pytest.mark.parametrize("family", FAMILIES)
-def test_results_equal_the_source_models(load, checkpoint, family, execution):
-    check_against_source(load(family, execution), checkpoint, family, execution)
+@pytest.mark.parametrize("family", sorted({*FAMILIES} - {*TEXT_FAMILIES}), scope="class")
+class TestStates(AnyFamily):
+    pass
+
+
+@every_execution
+@pytest.mark.parametrize("family", TEXT_FAMILIES, scope="class")
+class TestText(AnyFamily):
+    def test_cached_decoding_equals_a_full_recompute(self, model, family, execution):
+        prompt, tokens = prompt_of(model, conversations(family)[-1]), [5, 6, 7]
+        longer = replace(
+            prompt,
+            token_ids=np.append(prompt.token_ids, tokens),
+            merge_index=np.append(prompt.merge_index, [-1] * 3),
+            positions=np.hstack([prompt.positions, prompt.positions[:, -1:] + np.arange(1, 4)]),
+        )
+        execution.assert_close(outputs_of(model, prompt, tokens)[-1:], outputs_of(model, longer))
+
+    def test_ragged_batch_equals_its_rows_run_alone(self, model, family, execution):
+        decoder = model.decoder
+        prompts = [prompt_of(model, conversations(family)[index]) for index in (-1, 0, 1)]
+        tokens = np.arange(40, 52).reshape(3, 4).tolist()
+        alone = [outputs_of(model, *pair)[1:] for pair in zip(prompts, tokens, strict=True)]
+
+        for prompt in prompts:
+            prefill(model, prompt)
+        for step, slots in enumerate([[0, 1, 2], [0, 1, 2], [2, 1], [1]]):
+            if step >= 2:
+                decoder.release(0)  # the last sequence moves into the gap
+            predictions = decoder.decode([tokens[row][step] for row in slots])
+            together = [prediction.logits() for prediction in predictions]
+            execution.assert_close(together, [alone[row][step] for row in slots])
+        decoder.release(0)
 
 
 def test_glm_asrs_original_format_equals_the_converted_model(load, checkpoint):
     check_against_source(load("glm_asr_original", CPU), checkpoint, "glm_asr_original", CPU)
-
-
-@every_execution
-@pytest.mark.parametrize("family", FAMILIES)
-def test_chunked_prefill_equals_whole_prefill(load, family, execution):
-    """Chunks of 7 end inside every image, and leave one row over now and then."""
-    model = load(family, execution)
-    prompt = prompt_of(model, conversations(family)[-1])
-    assert len(prompt) <= 512
-    whole = outputs_of(model, prompt, [5])
-    for component in model.manifest.decoders:
-        profile = component.profiles["prefill"]
-        profile["sequence"] = profile["sequence"].model_copy(update={"max": 7})
-    routed = not model.manifest.writes_text
-    execution.assert_close(outputs_of(model, prompt, [5]), whole, routed)
-
-
-@every_execution
-@pytest.mark.parametrize("family", TEXT_FAMILIES)
-def test_cached_decoding_equals_a_full_recompute(load, family, execution):
-    model = load(family, execution)
-    prompt, tokens = prompt_of(model, conversations(family)[-1]), [5, 6, 7]
-    longer = replace(
-        prompt,
-        token_ids=np.append(prompt.token_ids, tokens),
-        merge_index=np.append(prompt.merge_index, [-1] * 3),
-        positions=np.hstack([prompt.positions, prompt.positions[:, -1:] + np.arange(1, 4)]),
-    )
-    execution.assert_close(outputs_of(model, prompt, tokens)[-1:], outputs_of(model, longer))
-
-
-@every_execution
-@pytest.mark.parametrize("family", TEXT_FAMILIES)
-def test_ragged_batch_equals_its_rows_run_alone(load, family, execution):
-    model = load(family, execution)
-    decoder = model.decoder
-    prompts = [prompt_of(model, conversations(family)[index]) for index in (-1, 0, 1)]
-    tokens = np.arange(40, 52).reshape(3, 4).tolist()
-    alone = [outputs_of(model, *pair)[1:] for pair in zip(prompts, tokens, strict=True)]
-
-    for prompt in prompts:
-        prefill(model, prompt)
-    for step, slots in enumerate([[0, 1, 2], [0, 1, 2], [2, 1], [1]]):
-        if step >= 2:
-            decoder.release(0)  # the last sequence moves into the gap
-        predictions = decoder.decode([tokens[row][step] for row in slots])
-        together = [prediction.logits() for prediction in predictions]
-        execution.assert_close(together, [alone[row][step] for row in slots])
 
 
 def reference_runs():

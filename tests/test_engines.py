@@ -22,7 +22,7 @@ from mmexport.runtime.summary import describe
 from tests import published
 from tests.executions import PRECISIONS
 from tests.families import FAMILIES
-from tests.support import copy_of, error_of, mmexport
+from tests.support import copy_of, error_of, mmexport, mmexport_here
 
 RTX = Target.TENSORRT_RTX
 
@@ -91,7 +91,7 @@ def test_at_real_widths_weights_are_stored_once_and_decode_memory_is_flat(
 
 def test_without_engines_a_bundle_is_checked_but_says_that_it_cannot_run(checkpoint, tmp_path):
     output = tmp_path / "bundle"
-    process = mmexport("build", checkpoint("glm_asr"), "-o", output, "--no-engines")
+    process = mmexport_here("build", checkpoint("glm_asr"), "-o", output, "--no-engines")
     assert "tensorrt (no engines)" in process.stdout
     assert "decoder probe, tensorrt: not executed (it has no engines)" in process.stdout
     assert "decoder probe, tensorrt graph on the CPU: passed" in process.stdout

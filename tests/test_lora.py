@@ -19,7 +19,7 @@ from mmexport.graphs.families import family_of
 from mmexport.runtime.choices import Target
 from mmexport.runtime.manifest import Source
 from tests import checkpoints, source_model
-from tests.support import CAT, ask, edit_json, mmexport, photo
+from tests.support import CAT, ask, edit_json, mmexport_here, photo
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -131,13 +131,13 @@ def test_the_command_builds_a_bundle_that_answers_as_peft_does(tmp_path):
     base = checkpoints.qwen2_vl(tmp_path / "base", tied=True)
     adapter, output, messages = tmp_path / "adapter", tmp_path / "bundle", ask("Say.", photo(CAT))
     model = trained(base, adapter, use_dora=True, target_modules=[*BOTH_PARTS, "lm_head"])
-    built = mmexport("build", base, "--lora", adapter, "-o", output, "--target", "cpu")
+    built = mmexport_here("build", base, "--lora", adapter, "-o", output, "--target", "cpu")
     assert f"with adapter {adapter}" in built.stdout
     inputs = source_model.inputs_for(base, messages)
     expected = model.generate(**inputs, max_new_tokens=8, do_sample=False)[0, -8:].tolist()
     assert Pipeline(output).generate(messages, max_new_tokens=8).token_ids == expected
     assert expected != source_model.answer(base, messages, 8).token_ids
-    verified = mmexport("verify", output, "--against", base, "--lora", adapter)
+    verified = mmexport_here("verify", output, "--against", base, "--lora", adapter)
     assert "tokens, cpu: passed" in verified.stdout
 
 

@@ -25,7 +25,7 @@ def pipeline(smolvlm):
 
 
 def test_greedy_tokens_equal_transformers_with_tiling(pipeline):
-    image, resized = photo(PHOTOS / "page.png"), (2048, 1024)
+    image, resized = photo(PHOTOS / "page.png").crop((0, 0, 384, 96)), (2048, 512)
     messages = ask("Describe this image in detail.", image)
     expected = source_model.answer(SMOLVLM, messages, 40)
     result = pipeline.generate(messages, max_new_tokens=40, temperature=0)

@@ -32,6 +32,7 @@ from tests.support import (
     copy_of,
     error_of,
     mmexport,
+    mmexport_here,
     overwrite_weight,
     pan,
     photo,
@@ -94,11 +95,11 @@ def eva_rows(checkpoint, family, images):
 
 def test_only_tower_builds_a_bundle_with_no_decoder(checkpoint, tmp_path):
     source, folder = checkpoint("qwen2_vl"), tmp_path / "tower"
-    process = mmexport("build", source, "-o", folder, "--only", "tower", "--target", "cpu")
+    process = mmexport_here("build", source, "-o", folder, "--only", "tower", "--target", "cpu")
     assert "tower probe, cpu: passed" in process.stdout
     assert {path.name.partition(".")[0] for path in folder.iterdir()} == {"tower", "manifest"}
     assert "items 1-2, patches 4-" in mmexport("inspect", folder).stdout
-    assert "tower rows, cpu: passed" in mmexport("verify", folder, "--against", source).stdout
+    assert "tower rows, cpu: passed" in mmexport_here("verify", folder, "--against", source).stdout
     mmexport("encode", folder, "--image", CAT, "-o", tmp_path / "cat.safetensors")
     (expected,) = source_rows(source, [photo(CAT)])[2].pooler_output
     CPU.assert_close(load_file(tmp_path / "cat.safetensors")["media_embeds"], expected)
