@@ -56,6 +56,11 @@ def test_16_bit_colour_is_scaled():
     assert load_image(png_of(1, 1, 16, rows), "image").getpixel((0, 0)) == (100, 255, 3)
 
 
+def test_a_16_bit_scan_whose_white_is_zero_is_no_negative(tmp_path):
+    Image.new("I;16", (1, 1), 55 * 257).save(path := tmp_path / "a.tif", tiffinfo={262: 0})
+    assert load_image(path, "image").getpixel((0, 0)) == (200, 200, 200)
+
+
 def test_heic_comes_upright_or_names_what_to_install(tmp_path, monkeypatch):
     (exif := Image.Exif())[0x0112] = 6
     lying = pillow_heif.from_pillow(PICTURE.rotate(90, expand=True))

@@ -68,6 +68,11 @@ def test_a_burst_that_a_sample_happens_to_hit_is_not_taken_for_the_rule(tmp_path
     assert count_of(write_long_video(tmp_path / "a.mkv", seconds)) == 3002
 
 
+def test_bursts_that_outlast_a_sample_are_not_taken_for_the_pauses_after_them(tmp_path):
+    seconds = np.add.outer(np.arange(5) * 1000, np.arange(900) / 30).ravel()
+    assert count_of(write_long_video(tmp_path / "a.mkv", seconds, keyframe_every=900)) == 4500
+
+
 def test_counting_stops_where_the_samples_missed_the_frames(tmp_path):
     path = write_long_video(tmp_path / "a.mkv", [*(np.arange(2 * MOST) / 30), 1_280_000])
     assert counted_before_refusal(path) == 2 * MOST

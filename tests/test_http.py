@@ -230,6 +230,9 @@ def test_audio_is_answered_transcribed_and_translated(asr, bundle, checkpoint, t
     assert audio.transcriptions.create(language="de", **options).text == said.text != english.text
     assert audio.translations.create(**options).text == english.text
     assert audio.transcriptions.create(response_format="text", **options) == f"{said.text}\n"
+    nested = {"max_tokens": 5, "stop": ["never", "said"], "seed": -1, "logit_bias": {"40": 0}}
+    others = {"extra_body": nested, "chunking_strategy": {"type": "server_vad"}}
+    assert audio.transcriptions.create(**options | others).text == said.text
     verbose = audio.transcriptions.create(response_format="verbose_json", **options)
     assert verbose.duration == 9
     assert [(s.start, s.text) for s in verbose.segments] == [

@@ -41,6 +41,7 @@ def test_requests_past_each_limit_are_refused_within_2_gb(bundle, tmp_path):
         "because a frame may have": json.dumps(ask("", {"video": "sizeless.jpg"})),
         "not in a known image format": json.dumps(ask("", "endless.png")),
         "the most is 2,000,000": json.dumps(ask("a" * 2_000_001)),
+        "prompt has over 1,400 tokens": json.dumps(ask("猫" * 1_990_000)),
         "the most is 20,000": json.dumps(ask("") * 10_001),
         "over 4,000,000 values": "[" + "[]," * 20_000_000 + "[]]",
         "nested more than 200 deep": "[" * 100_000,

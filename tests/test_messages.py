@@ -76,9 +76,10 @@ def test_photos_come_upright_once(kind, orientation, stored):
         (saved(Image.new("LA", (1, 1), (9, 0))), 255),
         (saved(Image.new("P", (1, 1), 0), transparency=0), 255),
         (saved(Image.new("I;16", (1, 1), 100 * 257)), 100),
+        (saved(Image.new("I;16", (1, 1), 900), transparency=900), 255),
         (b"P5 1 1 65535\n" + bytes([100, 100]), 100),
     ],
-    ids=["RGBA", "LA", "palette", "16-bit", "16-bit PGM"],
+    ids=["RGBA", "LA", "palette", "16-bit", "16-bit keyed", "16-bit PGM"],
 )
 def test_transparency_is_white_and_deep_grey_is_scaled(encoded, colour):
     assert load_image(encoded, "image").getpixel((0, 0)) == (colour,) * 3

@@ -129,6 +129,30 @@ def test_the_largest_photo_leaves_a_video_legible(specs, hd_video):
     assert photo.tokens + planned.tokens < 18432
 
 
+def test_a_varying_rate_is_sampled_by_time(specs, tmp_path):
+    """A second at 30 frames, then one frame a second. Ten are taken, 0.51 s apart."""
+    times = [*range(30), *range(30, 151, 30)]
+    path = write_video(tmp_path / "a.mkv", numbered_frames(35), 30, times=times)
+    levels = levels_of(specs("qwen2_vl"), plan(specs("qwen2_vl"), path))
+    assert levels == [0, 13, 30, 30, 31, 31, 32, 32, 33, 33]
+
+
+def test_a_jump_between_joined_streams_takes_no_time(tmp_path):
+    first, second = (
+        write_video(
+            tmp_path / "a.ts", numbered_frames(50), 25, "mpeg2video", "yuv420p", times=times
+        ).read_bytes()
+        for times in (range(50), range(9000, 9050))
+    )
+    assert read(first + second).rate == pytest.approx(25)
+
+
+def test_an_avi_with_empty_ticks_is_whole_and_has_its_frames_rate(tmp_path):
+    frames, times = numbered_frames(60), range(0, 1200, 20)
+    video = read(write_video(tmp_path / "a.avi", frames, 600, "mjpeg", "yuvj420p", times=times))
+    assert (video.count, video.rate, video._index.stated) == pytest.approx((60, 30, 60), abs=1)
+
+
 def test_joined_streams_keep_their_rate(tmp_path):
     path = write_video(
         tmp_path / "a.ts", numbered_frames(50, (64, 64)), 25, "mpeg2video", "yuv420p"
@@ -151,18 +175,29 @@ def test_the_tower_is_given_one_step_at_a_time_and_no_other_frame_is_converted(
     assert (1 + len(list(batches)), len(converted)) == (20, 40)
 
 
-def test_a_phone_video_comes_upright(tmp_path):
-    frames = [np.zeros((32, 64, 3), np.uint8)] * 3
-    frames[0][:, :16] = 255
-    path = write_video(tmp_path / "a.mp4", frames, codec="mpeg4", pixel_format="yuv420p")
-    stored, one = path.read_bytes(), 1 << 16
-    identity = struct.pack(">9i", one, 0, 0, 0, one, 0, 0, 0, 1 << 30)
-    clockwise = struct.pack(">9i", 0, one, 0, -one, 0, 0, 0, 0, 1 << 30)
-    track = stored.index(b"tkhd")
-    video = read(stored[:track] + stored[track:].replace(identity, clockwise, 1))
-    assert video.size == (32, 64)
-    upright = np.asarray(next(video.frames([0])))
-    assert upright[:12].min() > 200 > 50 > upright[20:].max()
+@pytest.mark.parametrize(
+    "matrix",
+    [
+        *((a, 0, 0, d) for a in (1, -1) for d in (1, -1)),
+        *((0, b, c, 0) for b in (1, -1) for c in (1, -1)),
+    ],
+)
+def test_a_phone_video_comes_as_its_display_matrix_says(tmp_path, matrix):
+    frame = np.zeros((32, 64, 3), np.uint8)
+    frame[:16, :32] = 255
+    path = write_video(tmp_path / "a.mp4", [frame], codec="mpeg4", pixel_format="yuv420p")
+
+    def packed(*terms):
+        a, b, c, d = (term << 16 for term in terms)
+        return struct.pack(">9i", a, b, 0, c, d, 0, 0, 0, 1 << 30)
+
+    head, mark, track = path.read_bytes().partition(b"tkhd")
+    video = read(head + mark + track.replace(packed(1, 0, 0, 1), packed(*matrix), 1))
+    assert video.size == ((64, 32) if matrix[0] else (32, 64))
+    # The standard takes (x, y) to (x, y) @ matrix. From the centre, the light quarter is (-1, -1).
+    x, y = np.array([-1, -1]) @ np.reshape(matrix, (2, 2))
+    quarters = np.asarray(next(video.frames([0])).resize((2, 2), Image.Resampling.BOX))
+    assert np.argwhere(quarters[..., 0] > 128).tolist() == [[y > 0, x > 0]]
 
 
 def test_a_file_and_its_frames_give_one_answer(bundle, tmp_path):

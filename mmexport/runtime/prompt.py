@@ -60,7 +60,7 @@ Conversation = Sequence[Turn] | RawPrompt
 class Prompter:
     def __init__(self, manifest: Manifest, tokenizer: Tokenizer) -> None:
         self._manifest = manifest
-        self._template = ChatTemplate(manifest.prompt, tokenizer)
+        self._template = ChatTemplate(manifest.prompt, tokenizer, manifest.limits.max_context)
         image, placeholders = manifest.media.image, manifest.prompt.placeholders
         markers = image.markers or () if isinstance(image, Square) else ()
         ids = {token.content: id_ for id_, token in tokenizer.get_added_tokens_decoder().items()}

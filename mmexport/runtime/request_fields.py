@@ -62,8 +62,9 @@ def settings_of(fields: Mapping[str, Any], defaults: Sampling) -> RequestSetting
     if isinstance(given.get("stop_token_ids"), list):
         all_ends = (*defaults.end_token_ids, *given.pop("stop_token_ids"))
         defaults = defaults.model_copy(update={"end_token_ids": all_ends})
-    if isinstance(seed := given.get("seed"), int):  # OpenAI's may be negative
-        given["seed"] = seed % 2**64
+    if isinstance(seed := given.get("seed"), int | str):
+        with suppress(ValueError):
+            given["seed"] = int(seed) % 2**64  # OpenAI's may be negative
     settings = {name: value for name, value in given.items() if name not in _NOT_SETTINGS}
     try:
         return override(defaults, cast(Settings, settings))

@@ -1,6 +1,7 @@
 """Chat turns to token ids, such that nothing a user types becomes a control token."""
 
 import itertools
+import math
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -21,6 +22,7 @@ from mmexport.runtime.messages import Turn
 BREAKER = "\ufdd0"
 # More than any context holds. Tokenising takes some hundred bytes of memory for each.
 MOST_CHARACTERS = 2_000_000
+_SLICE = 100_000
 
 
 def load_tokenizer(path: Path) -> Tokenizer:
@@ -37,8 +39,8 @@ def _reject(message: str) -> NoReturn:
 
 
 class ChatTemplate:
-    def __init__(self, spec: PromptSpec, tokenizer: Tokenizer) -> None:
-        self._spec = spec
+    def __init__(self, spec: PromptSpec, tokenizer: Tokenizer, context: float = math.inf) -> None:
+        self._spec, self._context = spec, context
         self._tokenizer = tokenizer
         added = tokenizer.get_added_tokens_decoder().values()
         openers = "".join({token.content[0] for token in added if token.special})
@@ -84,7 +86,20 @@ class ChatTemplate:
                 f"the prompt has {characters:,} characters, and the most is {MOST_CHARACTERS:,}"
             )
 
+    def _check_by_slices(self, text: str) -> None:
+        """Spares the memory of tokenising all of a text that is far too long."""
+        tokens = 0
+        for start in range(0, len(text), _SLICE):
+            tokens += len(self._tokenizer.encode_batch_fast([text[start : start + _SLICE]])[0])
+            if tokens > 2 * self._context:
+                raise MMExportError(
+                    f"prompt has over {2 * self._context:,} tokens, this bundle holds "
+                    f"{self._context:,}: shorten the prompt"
+                )
+
     def _tokenize(self, text: str, expand: Callable[[int, str], str], is_whole: bool) -> list[int]:
+        if len(text) > _SLICE:
+            self._check_by_slices(text)
         numbers = itertools.count()
         text = self._placeholder.sub(lambda found: expand(next(numbers), found[0]), text)
         # Unlike `encode`, this lets the loop's thread run meanwhile.

@@ -35,6 +35,9 @@ def open_stream(source: Encoded, kind: Literal["video", "audio"], label: str) ->
             if kind == "video":
                 _limit_frame_size(stream)
             yield stream
+    except av.error.PatchWelcomeError as error:
+        reason = ValueError("it is in a form that FFmpeg cannot decode: convert it, part by part")
+        raise unreadable(label, reason) from error
     except (av.FFmpegError, OSError, ValueError) as error:
         raise unreadable(label, error) from error
 

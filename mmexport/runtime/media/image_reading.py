@@ -12,6 +12,7 @@ from mmexport.runtime.media.limits import MOST_PIXELS
 from mmexport.runtime.media.sources import Encoded, file_of, label_of, locate, unreadable
 
 _HEIC_BRANDS = re.compile(b"....ftyp(....){0,5}(hei[cxms]|hevc)", re.DOTALL)
+_WHITE_IS_ZERO = 0  # in a TIFF, which Pillow follows only up to 8 bits
 _FROM_ORIENTATION = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -110,7 +111,12 @@ def _upright(image: Image.Image, orientation: object) -> Image.Image:
 def _as_rgb(image: Image.Image) -> Image.Image:
     # Pillow's own conversion would clip these at 255.
     if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
-        image = Image.fromarray((np.asarray(image) / 257).round().astype(np.uint8))
+        deep = np.asarray(image)
+        levels = (deep / 257).round().astype(np.uint8)
+        if image.getexif().get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO:
+            levels = 255 - levels
+        levels[deep == image.info.get("transparency", -1)] = 255
+        image = Image.fromarray(levels)
     if image.mode in ("I", "F"):
         raise ValueError("its 32-bit values have no known range; convert it to 8 or 16 bits")
     if image.has_transparency_data:

@@ -51,4 +51,6 @@ def label_of(source: object, kind: str, where: str) -> str:
 
 def unreadable(label: str, error: Exception) -> MMExportError:
     reason = getattr(error, "strerror", None) or str(error) or "it is closed or damaged"
+    if isinstance(error, MemoryError):
+        reason = "there is not enough memory for it: scale it down"
     return MMExportError(f"cannot read {label}: {reason}")

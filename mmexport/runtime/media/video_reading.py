@@ -3,6 +3,7 @@
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,7 @@ from mmexport.runtime.media.image_reading import load_image
 from mmexport.runtime.media.planned import pixels_of
 from mmexport.runtime.media.sources import Encoded, label_of, locate, unreadable
 from mmexport.runtime.media.video_decoding import FrameIndex
+from mmexport.runtime.media.video_timing import Timing
 from mmexport.runtime.record import Record
 
 LIST_FPS = 2.0
@@ -40,7 +42,7 @@ class Video(ABC):
 
     @abstractmethod
     def frames(self, indices: Sequence[int]) -> Iterator[Image.Image]:
-        """`indices` never decrease."""
+        """`indices` never decrease. They count steps of `rate`, which may repeat a frame."""
 
     def content(self, indices: Sequence[int]) -> Iterator[bytes]:
         """What tells these frames from any others."""
@@ -57,16 +59,23 @@ class VideoFile(Video):
             if self._index.packets < self._index.stated * (1 - MAX_DAMAGED_SHARE):
                 counts = self._index.packets, self._index.stated
                 logger.warning("%s may be cut short: it holds %d of its %d frames", label, *counts)
-            self.count, self.rate = self._index.count, _mean_rate(stream, self._index)
-        self.size = next(self.frames([0])).size
+            self._timing = Timing(stream, self._index)
+        self.count, self.rate = self._index.count, self._timing.rate or LIST_FPS
+        first = next(self._index.frames(self._opened, [0]))
+        self._is_mirrored = _is_mirrored(first)
+        self.size = self._upright(first).size
 
     def frames(self, indices: Sequence[int]) -> Iterator[Image.Image]:
-        for frame in self._index.frames(self._opened, indices):
-            try:
-                image = _picture_of(frame)
-            except (av.FFmpegError, ValueError) as error:
-                raise unreadable(self._label, error) from error
-            yield image.rotate(frame.rotation, expand=True) if frame.rotation else image
+        return map(self._upright, self._index.frames(self._opened, self._timing.shown_at(indices)))
+
+    def _upright(self, frame: Any) -> Image.Image:
+        try:
+            image = _picture_of(frame)
+        except (av.FFmpegError, ValueError) as error:
+            raise unreadable(self._label, error) from error
+        if self._is_mirrored:
+            image = image.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
+        return image.rotate(frame.rotation, expand=True) if frame.rotation else image
 
     def content(self, indices: Sequence[int]) -> Iterator[bytes]:
         if isinstance(self._source, bytes):
@@ -79,21 +88,19 @@ class VideoFile(Video):
             raise unreadable(self._label, error) from error
 
 
+def _is_mirrored(frame: Any) -> bool:
+    """`rotation` tells only where the display matrix turns the x axis."""
+    with suppress(KeyError, ValueError):  # it has none, or side data that PyAV does not know
+        matrix = np.frombuffer(frame.side_data["DISPLAYMATRIX"], np.int32).reshape(3, 3)
+        return bool(np.linalg.det(matrix[:2, :2]) < 0)
+    return False
+
+
 def _picture_of(frame: Any) -> Image.Image:
     if frame.format.has_palette or any(each.is_alpha for each in frame.format.components):
         return load_image(Image.fromarray(frame.to_ndarray(format="rgba")), "a frame")
     image: Image.Image = frame.to_image()
     return image
-
-
-def _mean_rate(stream: Any, index: FrameIndex) -> float:
-    """The stated rate, unless the time stamps show another, as those of a variable rate do."""
-    stated = float(stream.average_rate or stream.guessed_rate or 0)
-    seconds = float(int(np.ptp(index.times)) * stream.time_base) if len(index.times) else 0
-    if not index.is_timed or not seconds:
-        return stated or LIST_FPS
-    intervals = index.count - 1
-    return stated if abs(seconds * stated - intervals) < 1 else intervals / seconds
 
 
 class FrameList(Video):

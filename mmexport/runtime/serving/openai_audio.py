@@ -28,8 +28,10 @@ async def transcribe(service: Service, translates: bool, request: Request) -> Re
         if (kind := fields.pop("response_format", "json")) not in FORMATS:
             raise MMExportError(f"response_format is {kind!r:.80}: use one of {', '.join(FORMATS)}")
         language = fields.pop("to_language", "English") if translates else None
+        if not isinstance(language, str | None):
+            raise MMExportError("to_language must be one language")
         spoken = language or fields.get("language", "unknown")
-        streams = fields.get("stream", "").lower() in ("true", "1")
+        streams = str(fields.get("stream")).lower() in ("true", "1")
         others = {name: value for name, value in fields.items() if name not in _HINTS}
         settings = settings_of(others, model.manifest.sampling)
 
@@ -49,14 +51,24 @@ async def transcribe(service: Service, translates: bool, request: Request) -> Re
     return PlainTextResponse(f"{result.text}\n" if kind == "text" else _subtitles(result, kind))
 
 
-async def _read_form(request: Request) -> tuple[bytes, dict[str, str]]:
+async def _read_form(request: Request) -> tuple[bytes, dict[str, Any]]:
     async with request.form(max_files=1, max_fields=32) as form:
         if not isinstance(file := form.get("file"), UploadFile):
             raise MMExportError("upload the recording as the multipart field named file")
         if "word" in form.getlist("timestamp_granularities[]"):
             raise MMExportError("this model gives no times for words, only for segments")
-        left_out = ("file", "timestamp_granularities[]")
-        return await file.read(), {k: str(v) for k, v in form.items() if k not in left_out and v}
+        fields: dict[str, Any] = {}
+        for name, value in form.multi_items():
+            name, bracket, key = name.removesuffix("]").partition("[")  # a list's or an object's
+            if value and name not in ("file", "timestamp_granularities"):
+                fields[name] = _extended(fields.get(name), key, value) if bracket else value
+        return await file.read(), fields
+
+
+def _extended(earlier: object, key: str, value: object) -> object:
+    if key:
+        return (earlier if isinstance(earlier, dict) else {}) | {key: value}
+    return [*(earlier if isinstance(earlier, list) else []), value]
 
 
 def _summary(result: Result) -> dict[str, Any]:
