@@ -43,19 +43,12 @@ def find_gpu(device: int = 0) -> Gpu | None:
         return None
 
 
-def _driver_call(function: str, *arguments: Any) -> Any:
-    driver = importlib.import_module("cuda.bindings.driver")
-    status, *results = getattr(driver, function)(*arguments)
-    if status != driver.CUresult.CUDA_SUCCESS:
-        raise MMExportError(f"{function} failed with {status.name}")
-    return results
-
-
 class Cuda:
     """Each thread has a current GPU. It is left as it was, since other libraries rely on it."""
 
     def __init__(self, device: int) -> None:
         self.api: Any = importlib.import_module(CUDA_MODULE)
+        self._driver: Any = importlib.import_module("cuda.bindings.driver")
         self.device = device
         self._success = self.api.cudaError_t.cudaSuccess
         (count,) = self._checked("cudaGetDeviceCount")
@@ -75,17 +68,17 @@ class Cuda:
             yield
             return
         # Going back by cudaSetDevice would open a context on a GPU that we were not given.
-        _driver_call("cuCtxPushCurrent", self._context)
+        self._driver_call("cuCtxPushCurrent", self._context)
         try:
             yield
         finally:
-            _driver_call("cuCtxPopCurrent")
+            self._driver_call("cuCtxPopCurrent")
 
     @cached_property
     def _context(self) -> Any:
         """The one that the runtime uses. Like the runtime, we keep it for good."""
-        (handle,) = _driver_call("cuDeviceGet", self.device)
-        return _driver_call("cuDevicePrimaryCtxRetain", handle)[0]
+        (handle,) = self._driver_call("cuDeviceGet", self.device)
+        return self._driver_call("cuDevicePrimaryCtxRetain", handle)[0]
 
     def release_with(self, owner: object, function: str, handle: object) -> None:
         weakref.finalize(owner, self, function, handle).atexit = False  # the driver may be gone
@@ -104,3 +97,9 @@ class Cuda:
         if returned[0] != self._success:
             raise MMExportError(f"{function} failed with {returned[0].name}")
         return returned[1:]
+
+    def _driver_call(self, function: str, *arguments: Any) -> Any:
+        status, *results = getattr(self._driver, function)(*arguments)
+        if status != self._driver.CUresult.CUDA_SUCCESS:
+            raise MMExportError(f"{function} failed with {status.name}")
+        return results
