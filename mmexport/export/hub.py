@@ -178,7 +178,10 @@ def _explain(error: BaseException, source: Source) -> str:
     if isinstance(error, HfHubHTTPError):
         status = error.response.status_code
         if status in (401, 403):
-            return f"is refused by the hub (HTTP {status}): check the name, and {log_in}"
+            return (
+                f"is not a folder, and is refused by the hub (HTTP {status}): "
+                f"check the name, and {log_in}"
+            )
         return f"cannot be downloaded, since the hub answers HTTP {status}: try again later"
     if type(error).__module__ == "builtins" and isinstance(error, OSError) and error.errno:
         return f"cannot be stored in the hub cache ({error}): make room, or set HF_HUB_CACHE"
