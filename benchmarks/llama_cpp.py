@@ -22,6 +22,11 @@ def contender(binary, model, projector, image, prompt, new_tokens):
 def timing_in(log, new_tokens):
     """It adds an overview even to a single tile, so its prompt's time is taken for each tile."""
     towers = [int(ms) / 1e3 for ms in re.findall(r"encoding done in (\d+) ms", log)]
+    if len(towers) > 2:
+        raise SystemExit(
+            f"llama.cpp encoded {len(towers)} tiles, which slows its decoding: convert the "
+            "projector with size.longest_edge set to 512 in preprocessor_config.json"
+        )
     (prompt_ms,) = re.findall(r"prompt eval time = +([\d.]+) ms", log)
     (rate,) = map(float, re.findall(r": +eval time = .* ([\d.]+) tokens per second", log))
     tower, first = sum(towers) / len(towers), float(prompt_ms) / 1e3 / len(towers)

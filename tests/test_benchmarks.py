@@ -2,7 +2,10 @@
 
 import json
 
-from benchmarks import gpu, host, resident_backend, soak
+import pytest
+
+from benchmarks import gpu, host, llama_cpp, resident_backend, soak
+from mmexport.export.bench import Timing
 from tests.stand_ins.idle import IdleCuda
 
 TOY = ["--toy", "--runs", "1", "--new-tokens", "3"]
@@ -41,3 +44,14 @@ def test_a_short_soak_loses_no_request(bundle, tmp_path):
     assert outcomes == {"answered": 320, "refused": 40, "left": 40}
     assert (counted["ok"] + counted["cancelled"], counted["invalid"]) == (360, 40)
     assert counted["cancelled"]
+
+
+def test_llama_cpp_is_timed_per_tile_and_refused_with_more_tiles_than_we_take():
+    tile = "mtmd batch encoding done in 2000 ms\n"
+    totals = (
+        "print: prompt eval time =    4500.00 ms /   144 tokens\n"
+        "print:        eval time =     630.00 ms /    63 runs (  100.00 tokens per second)\n"
+    )
+    assert llama_cpp.timing_in(2 * tile + totals, 64) == Timing(0, 2, 0.25, 2.25, 100, 2.88)
+    with pytest.raises(SystemExit, match="13 tiles"):
+        llama_cpp.timing_in(13 * tile + totals, 64)
