@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 from functools import cached_property, partial
@@ -16,6 +17,7 @@ from mmexport.runtime.backends.memory import HOST, Array
 from mmexport.runtime.bundle import TOKENIZER_FILE, Bundle
 from mmexport.runtime.cache import KVCache
 from mmexport.runtime.capacity import UNCACHED, Capacity
+from mmexport.runtime.choices import Scheme
 from mmexport.runtime.decoder import DecoderRunner
 from mmexport.runtime.encoder import MediaEncoder
 from mmexport.runtime.errors import MMExportError
@@ -73,6 +75,7 @@ class LoadedModel:
         self._encoder = MediaEncoder(self.tower, self.loop, capacity.tower_cache, tower_elsewhere)
         self._bundle, self._backends, self._proves = bundle, placement.decoder, proves
         self._prefix_bytes = capacity.prefix_cache
+        self._is_on_cpu = all(b.memory is HOST for b in (*placement.tower, *placement.decoder))
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -113,10 +116,18 @@ class LoadedModel:
     def preload(self, tower: bool) -> None:
         if self._backends:
             _ = self.prompter
-        if tower:
-            _ = self.tower.runner
-        if self._backends:
-            _ = self.intake if self.manifest.writes_text else self.state_runner
+        # ONNX Runtime packs a session's weights on one core, so on the CPU two load side by side.
+        # Quantised ones gain little time by it, and their peak memory grows by a tenth.
+        is_quantised = any(each.scheme != Scheme.NONE for each in self.manifest.components)
+        overlaps = tower and self._backends and self._is_on_cpu and not is_quantised
+        with ThreadPoolExecutor(1) as thread:
+            beside = thread.submit(lambda: self.tower.runner) if overlaps else None
+            if tower and not overlaps:
+                _ = self.tower.runner
+            if self._backends:
+                _ = self.intake if self.manifest.writes_text else self.state_runner
+            if beside:
+                beside.result()
 
     def request(
         self, conversation: Conversation, settings: RequestSettings, template: str | None = None
