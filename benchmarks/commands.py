@@ -32,7 +32,9 @@ sys.exit(bool(status))
 
 def python(*arguments):
     command = [sys.executable, "-c", _MEASURE, sys.executable, *map(str, arguments)]
-    process = subprocess.run(command, stdout=subprocess.PIPE, encoding="utf-8")
+    # An ordinary install has bytecode. Without it, each start would time Python's compiler.
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    process = subprocess.run(command, stdout=subprocess.PIPE, encoding="utf-8", env=environment)
     output, seconds, kilobytes, _ = process.stdout.rsplit("\n", 3)
     if process.returncode:
         sys.exit(f"{output}python {' '.join(command[4:7])} failed")

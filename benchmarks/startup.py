@@ -20,8 +20,6 @@ def show(name, runs, weights=None):
 
 
 def main():
-    # An ordinary install has bytecode. Without it, each start would time Python's compiler.
-    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     print("| | time | peak RSS |\n|---|---|---|")
     show("`mmexport --help`", [mmexport("--help") for _ in range(RUNS)])
     with scratch_folder(None) as scratch:

@@ -17,7 +17,6 @@ from mmexport.runtime.backends.memory import HOST, Array
 from mmexport.runtime.bundle import TOKENIZER_FILE, Bundle
 from mmexport.runtime.cache import KVCache
 from mmexport.runtime.capacity import UNCACHED, Capacity
-from mmexport.runtime.choices import Scheme
 from mmexport.runtime.decoder import DecoderRunner
 from mmexport.runtime.encoder import MediaEncoder
 from mmexport.runtime.errors import MMExportError
@@ -118,16 +117,19 @@ class LoadedModel:
             _ = self.prompter
         # ONNX Runtime packs a session's weights on one core, so on the CPU two load side by side.
         # Quantised ones gain little time by it, and their peak memory grows by a tenth.
-        is_quantised = any(each.scheme != Scheme.NONE for each in self.manifest.components)
-        overlaps = tower and self._backends and self._is_on_cpu and not is_quantised
-        with ThreadPoolExecutor(1) as thread:
-            beside = thread.submit(lambda: self.tower.runner) if overlaps else None
-            if tower and not overlaps:
-                _ = self.tower.runner
-            if self._backends:
-                _ = self.intake if self.manifest.writes_text else self.state_runner
-            if beside:
+        if tower and self._backends and self._is_on_cpu and not self.manifest.is_quantized:
+            with ThreadPoolExecutor(1) as thread:
+                beside = thread.submit(lambda: self.tower.runner)
+                self._load_decoder()
                 beside.result()
+            return
+        if tower:
+            _ = self.tower.runner
+        if self._backends:
+            self._load_decoder()
+
+    def _load_decoder(self) -> None:
+        _ = self.intake if self.manifest.writes_text else self.state_runner
 
     def request(
         self, conversation: Conversation, settings: RequestSettings, template: str | None = None
