@@ -52,7 +52,7 @@ def build(
     manifest = plan_manifest(model, precision, options.limits, options.only_tower, quantization)
     manifest = manifest.model_copy(update={"devices": devices})
     schemes = {each.name: quantization.scheme_of(each.name) for each in manifest.components}
-    check_schemes(schemes, wanted, precision, devices[0])
+    check_schemes(schemes, wanted, precision, devices[0], options.engines)
     _check_applicable(quantization, manifest, schemes)
     note_large_images(manifest, progress)
     recipes = plan_recipes(manifest, wanted, options, progress)

@@ -16,8 +16,8 @@ from pathlib import Path
 from mmexport.export.engine_cache import timing_cache
 from mmexport.export.machine import BUILDER_RAM_PER_WEIGHT
 from mmexport.export.targets import builder_version
-from mmexport.runtime.backends.cuda import find_gpu
-from mmexport.runtime.backends.engine_fit import TURING_GPUS, gpu_kind
+from mmexport.runtime.backends.cuda import Gpu, find_gpu
+from mmexport.runtime.backends.engine_fit import gpu_kind, rtx_capabilities
 from mmexport.runtime.backends.tensorrt import MODULES
 from mmexport.runtime.bundle import Bundle
 from mmexport.runtime.cache_folder import key_of
@@ -63,7 +63,11 @@ class EngineJob:
 
     @cached_property
     def gpu(self) -> str:
-        return gpu_kind(self.target, find_gpu(self.bundle.manifest.devices[0]))
+        return gpu_kind(self.target, self._device, self.component.scheme)
+
+    @cached_property
+    def _device(self) -> Gpu | None:
+        return find_gpu(self.bundle.manifest.devices[0])
 
     @cached_property
     def key(self) -> str:
@@ -106,9 +110,8 @@ class EngineJob:
 
     def _capabilities(self) -> list[str]:
         """With none, TensorRT-RTX builds for Ampere and later."""
-        if self.component.scheme == Scheme.FP8:
-            return ["SM89", "SM120", "SM121"]
-        return ["SM75"] if self.gpu == TURING_GPUS else []
+        listed = rtx_capabilities(self.component.scheme, self._device)
+        return [] if listed == rtx_capabilities(Scheme.NONE, None) else [f"SM{n}" for n in listed]
 
     def _run(self, unfused_attention: bool) -> tuple[int, str]:
         is_rtx = self.target == Target.TENSORRT_RTX  # which times nothing

@@ -80,7 +80,7 @@ def _targets(manifest: Manifest, options: BuildOptions, progress: Progress) -> W
     named = named_targets(options, only_tower=not manifest.decoders)
     check_precision(named.all, manifest.precision)
     schemes = {each.name: each.scheme for each in manifest.components}
-    check_schemes(schemes, named, manifest.precision, manifest.devices[0])
+    check_schemes(schemes, named, manifest.precision, manifest.devices[0], options.engines)
     is_bare = not (options.targets or options.tower_backend or options.decoder_backend)
     tower, decoder = named.tower, named.decoder
     if is_bare or (options.tower_stages and not tower):

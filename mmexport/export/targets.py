@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from mmexport.export.options import BuildOptions
 from mmexport.runtime.backends import cuda
-from mmexport.runtime.backends.engine_fit import check_scheme, gpu_kind
+from mmexport.runtime.backends.engine_fit import check_buildable, gpu_kind
 from mmexport.runtime.backends.selection import (
     first_usable,
     missing_library_reason,
@@ -132,7 +132,7 @@ def check_devices(wanted: Wanted, devices: Sequence[int], engines: bool) -> None
 
 
 def check_schemes(
-    schemes: Mapping[str, Scheme], wanted: Wanted, precision: Precision, device: int
+    schemes: Mapping[str, Scheme], wanted: Wanted, precision: Precision, device: int, engines: bool
 ) -> None:
     """`schemes` is by component."""
     for name, scheme in schemes.items():
@@ -141,8 +141,8 @@ def check_schemes(
             raise MMExportError(
                 "the cuda target cannot restore quantised weights to bf16: use --dtype fp16"
             )
-        if Target.TENSORRT in targets and unbuildable_reason(Target.TENSORRT) is None:
-            check_scheme(scheme, cuda.find_gpu(device))
+        if engines and any(t.has_engines and not unusable_reason(t) for t in targets):
+            check_buildable(scheme, cuda.find_gpu(device))
 
 
 def _tensorrt_target(engines: bool) -> Target:
@@ -154,9 +154,4 @@ def _tensorrt_target(engines: bool) -> Target:
 
 
 def _default_candidates() -> list[Target]:
-    """TensorRT-RTX is left out for a GPU that it does not list, unless it is asked for."""
-    left_out = {target for target in ENGINE_TARGETS if unbuildable_reason(target)}
-    if unusable_reason(rtx := Target.TENSORRT_RTX) is None and (gpu := cuda.find_gpu()):
-        listed = importlib.import_module(MODULES[rtx]).ComputeCapability
-        left_out |= set() if hasattr(listed, f"SM{gpu.capability}") else {rtx}
-    return [target for target in Target if target not in left_out]
+    return [target for target in Target if unbuildable_reason(target) is None]

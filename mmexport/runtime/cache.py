@@ -79,13 +79,18 @@ class KVCache:
         self.row_bytes = sum(stage.row_bytes for stage in self._stages)
         self._least = windows.max if self._stages[0].row_numbers is None else windows.min
         self._most = windows.max
+        self._is_updated_in_place = any(port.updates for port in stages[0].stage.outputs)
 
-    def window(self, length: int) -> int:
-        """How many rows the stages are shown. Powers of two keep the number of shapes small."""
+    def window(self, past: int, new: int = 1) -> int:
+        """How many rows a run reads, when it adds `new` rows to a slot that holds `past`.
+
+        Powers of two keep the number of shapes small.
+        """
+        length = past + new if self._is_updated_in_place else past
         return min(max(1 << (length - 1).bit_length(), self._least), self._most)
 
-    def slots(self, first: int, count: int, longest: int) -> Slots:
-        return Slots(self._stages, first, count, self.window(longest))
+    def slots(self, first: int, count: int, past: int, new: int = 1) -> Slots:
+        return Slots(self._stages, first, count, self.window(past, new))
 
     def like(self, slots: int, rows: int) -> "KVCache":
         """Another on the same devices."""

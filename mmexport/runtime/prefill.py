@@ -47,7 +47,8 @@ def run_chunks(
     given = {} if media is None else {"media_rows": media}
     for inputs in chunk_inputs(prompt, rows, runner.component.profiles[PREFILL], angles):
         sizes = {"batch": 1, "sequence": inputs["token_ids"].size, "media": 1}
-        binding.bind(sizes, given, cache.slots(index, 1, inputs["past_lengths"].item()))
+        slots = cache.slots(index, 1, inputs["past_lengths"].item(), sizes["sequence"])
+        binding.bind(sizes, given, slots)
         inputs |= constants
         yield binding.run({name: inputs[name] for name in inputs if name in runner.ports})
 

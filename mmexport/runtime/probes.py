@@ -36,7 +36,8 @@ def play(runner: Runner, calls: Sequence[Call], cache: KVCache | None = None) ->
         inputs = {
             port.name: call.arrays[port.name] for port in component.inputs if not port.is_cache
         }
-        slots = cache.slots(0, 1, inputs["past_lengths"].item()) if cache else None
+        sizes = call.axes | axis_sizes(runner.ports, inputs)
+        slots = cache and cache.slots(0, 1, inputs["past_lengths"].item(), sizes["sequence"])
         if slots and call.profile == DECODE:
             step = DecodeStep(runner, 1, slots, inputs, {})
             for name, values in inputs.items():
@@ -45,7 +46,7 @@ def play(runner: Runner, calls: Sequence[Call], cache: KVCache | None = None) ->
             yield step.binding
         else:
             binding = runner.binding(call.profile)
-            binding.bind(call.axes | axis_sizes(runner.ports, inputs), {}, slots)
+            binding.bind(sizes, {}, slots)
             binding.run(inputs)
             yield binding
 

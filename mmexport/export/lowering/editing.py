@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from mmexport.runtime.components import CACHE_ROWS
+
 OWN_DOMAIN = "mmexport"
 
 
@@ -28,6 +30,12 @@ def cache_heads_and_dim(cache: ir.Value) -> tuple[int, int]:
     _, heads, _, dim = cache.shape
     assert isinstance(heads, int) and isinstance(dim, int)  # noqa: PT018
     return heads, dim
+
+
+def add_cache_rows(model: ir.Model) -> ir.Value:
+    """A new input, 0, 1, 2 and so on, whose length is the window: the cache's rows to read."""
+    model.graph.inputs.append(numbers := ir.val(CACHE_ROWS, ir.DataType.INT32, ["window"]))
+    return numbers
 
 
 class Editor:

@@ -6,8 +6,14 @@ the new rows leave as one output, for the runtime to append.
 
 import onnx_ir as ir
 
-from mmexport.export.lowering.editing import Editor, cache_heads_and_dim, inputs_of, nodes_of
-from mmexport.runtime.components import CACHE_ROWS, NEW_ROWS
+from mmexport.export.lowering.editing import (
+    Editor,
+    add_cache_rows,
+    cache_heads_and_dim,
+    inputs_of,
+    nodes_of,
+)
+from mmexport.runtime.components import NEW_ROWS
 
 FLOAT, INT32 = ir.DataType.FLOAT, ir.DataType.INT32
 _SWAP = [0, 1, 3, 2]
@@ -31,7 +37,7 @@ def read_cache_only(model: ir.Model, dtype: ir.DataType) -> None:
     nodes, graph = nodes_of(model, "CachedAttention"), model.graph
     if not nodes:
         return
-    graph.inputs.append(numbers := ir.val(CACHE_ROWS, INT32, ["window"]))
+    numbers = add_cache_rows(model)
     kv_heads, dim = cache_heads_and_dim(inputs_of(nodes[0])[3])
     first_cache = str(inputs_of(nodes[0])[3].name)
     bias, new_rows = None, []

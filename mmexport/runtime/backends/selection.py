@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from mmexport.runtime.backends import cuda, tensorrt
 from mmexport.runtime.backends.cuda_memory import CudaMemory
+from mmexport.runtime.backends.engine_fit import unsupported_reason
 from mmexport.runtime.backends.interface import Backend
 from mmexport.runtime.backends.memory import HOST
 from mmexport.runtime.choices import Target
@@ -33,7 +34,7 @@ def unusable_reason(target: Target) -> str | None:
         providers = importlib.import_module("onnxruntime").get_available_providers()
         if "CUDAExecutionProvider" not in providers:
             return f"onnxruntime is the CPU build: uninstall it and {install_hint('cuda')}"
-    return None
+    return unsupported_reason(target, cuda.Cuda(0).describe())
 
 
 def first_usable(targets: Sequence[Target]) -> Target:
