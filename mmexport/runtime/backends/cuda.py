@@ -20,6 +20,7 @@ class Gpu:
     capability: int  # 75 for 7.5
     uuid: str
     driver: int
+    is_integrated: bool = False  # it shares the host's memory
 
 
 def missing_gpu_reason() -> str | None:
@@ -90,6 +91,7 @@ class Cuda:
             capability=properties.major * 10 + properties.minor,
             uuid=properties.uuid.bytes.hex(),
             driver=self._checked("cudaDriverGetVersion")[0],
+            is_integrated=bool(properties.integrated),
         )
 
     def _checked(self, function: str, *arguments: Any) -> tuple[Any, ...]:

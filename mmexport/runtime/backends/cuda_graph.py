@@ -1,12 +1,15 @@
 """Capturing what is queued on a stream, to launch it again with one call."""
 
 import gc
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from mmexport.runtime.backends.cuda_memory import CudaMemory
 from mmexport.runtime.errors import MMExportError
+
+logger = logging.getLogger("mmexport")
 
 
 class CudaGraph:
@@ -23,6 +26,14 @@ class CudaGraph:
 
     def __call__(self) -> None:
         self._memory.cuda("cudaGraphLaunch", self._executable, self._memory.stream)
+
+
+def capture_or_run(memory: CudaMemory, work: Callable[[], None]) -> Callable[[], None]:
+    try:
+        return CudaGraph(memory, work)
+    except MMExportError as error:
+        logger.warning("decoding without CUDA graphs, which is slower: %s", error)
+        return work
 
 
 def _record(memory: CudaMemory, work: Callable[[], None]) -> Any:

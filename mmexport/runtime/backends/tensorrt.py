@@ -1,7 +1,6 @@
 """Loads and executes TensorRT and TensorRT-RTX engines."""
 
 import importlib
-import logging
 import mmap
 import weakref
 from collections.abc import Mapping
@@ -10,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mmexport.runtime.backends.cuda_graph import CudaGraph
+from mmexport.runtime.backends.cuda_graph import capture_or_run
 from mmexport.runtime.backends.cuda_memory import CudaMemory
 from mmexport.runtime.backends.engine_fit import check_fit, check_scheme, misfit
 from mmexport.runtime.backends.interface import Backend, Execution, Program, Work
@@ -31,8 +30,6 @@ _DTYPES = {
     "INT32": "int32",
     "BOOL": "bool",
 }
-
-logger = logging.getLogger("mmexport")
 
 
 @cache
@@ -174,11 +171,7 @@ class TensorRTBackend(Backend):
         return TensorRTProgram(contexts, scratch, self.memory, component, stage)
 
     def capture(self, work: Work) -> Work:
-        try:
-            return CudaGraph(self.memory, work)
-        except MMExportError as error:
-            logger.warning("decoding without CUDA graphs, which is slower: %s", error)
-            return work
+        return capture_or_run(self.memory, work)
 
     def _scratch_for(self, nbytes: int) -> _Scratch:
         scratch = next((each for each in self._scratches if each.reserve(nbytes)), None)
