@@ -18,6 +18,7 @@ from mmexport.runtime.placement import place
 from mmexport.runtime.result import finish
 from mmexport.runtime.sampling import override
 from tests import checkpoints
+from tests.stand_ins.cuda_runtime import CudaDriver
 from tests.stand_ins.idle import IdleCuda, idle_tensorrt_rtx
 from tests.support import ask
 
@@ -47,6 +48,7 @@ def idle_model(bundle, cuda):
     }
     version = decoder.targets[RTX][0].engine.builder_version
     idle = {CUDA_MODULE: cuda, "tensorrt_rtx": idle_tensorrt_rtx(cuda, engines, version)}
+    idle["cuda.bindings.driver"] = CudaDriver(cuda._device)
     with pytest.MonkeyPatch.context() as patch:
         for name, module in idle.items():
             patch.setitem(sys.modules, name, module)

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from mmexport.runtime.pipeline import Logprob, Pipeline, Result, Segment
     from mmexport.runtime.standalone_tower import Tower, TowerOutput
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Logprob",
     "MMExportError",

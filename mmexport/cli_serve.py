@@ -69,6 +69,7 @@ def serve(
     wishes = Wishes(target, tower_backend, decoder_backend, device_numbers(devices))
     with http_server.reserve(host, port) as server:
         model = load_model(opened, choose(opened, wishes), capacity=capacity)
+        model.prepare()
         app = http_server.create_app(model, name or bundle.resolve().name, api_key, max_body)
         http_server.serve(app, server)
 

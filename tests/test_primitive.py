@@ -26,6 +26,7 @@ PUBLISHED = {
         ("Mul Neg Pad Range ReduceL2 ReduceMean ReduceSum Relu ScatterElements", FLOATS | INTEGERS),
         ("ReduceMax Sub TopK", FLOATS | INTEGERS),
         ("Cast Concat Constant Expand Flatten Gather Identity Reshape", FLOATS | INTEGERS | BOOL),
+        ("GatherElements", FLOATS | INTEGERS | BOOL),
         ("Shape Slice Split Squeeze Transpose Unsqueeze Where", FLOATS | INTEGERS | BOOL),
         ("And Not Or", BOOL),
         ("QuantizeLinear", FLOATS),

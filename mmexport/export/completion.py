@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
+from mmexport import __version__
 from mmexport.export import engine_cache, machine
 from mmexport.export.budget import check_built
 from mmexport.export.engines import EngineJob
@@ -13,6 +14,7 @@ from mmexport.export.files import flush, link
 from mmexport.export.lowering import lower
 from mmexport.export.lowering.stored import write_derived
 from mmexport.export.options import BuildOptions, Progress
+from mmexport.export.profiles import stage_profiles
 from mmexport.export.recipes import Recipe, Recipes
 from mmexport.export.stage_graphs import ports_of, stage_graph
 from mmexport.export.verify import check_probes
@@ -99,6 +101,7 @@ def lower_stages(
             graph=f"{name}.{target}.onnx",
             own_weights=own_weights.name if write_derived(model, own_weights) else None,
             lowering=recipe.lowering,
+            profiles=tuple(stage_profiles(component, target, recipe.lowering).items()),
         )
         (bundle.folder / stage.graph).unlink(missing_ok=True)  # it may be a link
         ir.save(model, bundle.folder / stage.graph)
@@ -182,7 +185,8 @@ def _write_manifest(bundle: Bundle, stages: Stages) -> Manifest:
     names += [name for each in stages.values() for stage in each for name in stage.files]
     names += [TOKENIZER_FILE] if manifest.decoders else []
     digests = {name: digest_of(bundle.folder / name) for name in names}
-    return _save(manifest.model_copy(update={"file_sizes": sizes, "digests": digests}), bundle)
+    changes = {"file_sizes": sizes, "digests": digests, "mmexport_version": __version__}
+    return _save(manifest.model_copy(update=changes), bundle)
 
 
 def _save(manifest: Manifest, bundle: Bundle) -> Manifest:

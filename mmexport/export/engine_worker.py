@@ -45,6 +45,7 @@ def configure(trt: Any, builder: Any, network: Any, job: dict[str, Any]) -> Any:
         profiles.append(profile)
     create = polygraphy_trt.CreateConfig(profiles=profiles, load_timing_cache=job["timing_cache"])
     config = create(builder, network)
+    config.max_aux_streams = 0  # TensorRT's own streams could wait for another library's work
     if job["module"] == "tensorrt_rtx":
         config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # or it cannot be captured
     if job["capabilities"]:
@@ -56,7 +57,7 @@ def configure(trt: Any, builder: Any, network: Any, job: dict[str, Any]) -> Any:
 
 
 def build(job: dict[str, Any]) -> None:
-    G_LOGGER.module_severity = G_LOGGER.VERBOSE  # where Polygraphy puts TensorRT's memory figures
+    G_LOGGER.module_severity = G_LOGGER.EXTRA_VERBOSE  # for TensorRT's figures and its kernels
     G_LOGGER.colors = False
     trt = importlib.import_module(job["module"])
     parsed = polygraphy_trt.network_from_onnx_path(job["graph"], strongly_typed=True)

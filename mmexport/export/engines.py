@@ -14,23 +14,27 @@ from functools import cached_property
 from pathlib import Path
 
 from mmexport.export.engine_cache import timing_cache
+from mmexport.export.kernels import is_attention_fused, kernel_list, kernels_in
 from mmexport.export.machine import BUILDER_RAM_PER_WEIGHT
 from mmexport.export.targets import builder_version
-from mmexport.runtime.backends.cuda import Gpu, find_gpu
-from mmexport.runtime.backends.engine_fit import gpu_kind, rtx_capabilities
+from mmexport.runtime.backends.cuda import BLACKWELL, Gpu, find_gpu
+from mmexport.runtime.backends.engine_fit import FAULTY_FUSIONS, gpu_kind, rtx_capabilities
 from mmexport.runtime.backends.tensorrt import MODULES
 from mmexport.runtime.bundle import Bundle
-from mmexport.runtime.cache_folder import key_of
+from mmexport.runtime.cache_folder import Memo, key_of
 from mmexport.runtime.choices import Lowering, Precision, Scheme, Target
-from mmexport.runtime.components import Component, Engine, Stage
+from mmexport.runtime.components import Component, Engine, Stage, use_of
 from mmexport.runtime.digests import digest_of
 from mmexport.runtime.errors import MMExportError, ShortageError
+from mmexport.runtime.manifest import version_numbers
 
 WORKER = Path(__file__).with_name("engine_worker.py")
 # TensorRT only warns of these, and then builds an engine that gives wrong answers.
 FATAL_WARNINGS = ("Unused Input", "not self-consistent")
 # Which shapes have a fused kernel depends on the version and the GPU, so the builder is asked.
 NO_FUSED_KERNEL = "not supported by a dedicated kernel"
+_OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemory|insufficient memory|bad_alloc", re.I)
+_FLAGS = "__LUNOWUD"  # the variable that turns off optimisations in the builder
 _SIGKILL = 9  # which Windows' signal module lacks
 
 
@@ -44,7 +48,7 @@ def profile_shapes(component: Component, stage: Stage) -> list[dict[str, list[tu
             ]
             for port in stage.inputs
         }
-        for profile in component.profiles.values()
+        for profile in component.profiles_of(stage).values()
     ]
 
 
@@ -70,6 +74,15 @@ class EngineJob:
         return find_gpu(self.bundle.manifest.devices[0])
 
     @cached_property
+    def _flags(self) -> str | None:
+        """The user's, and from Blackwell on those that NVIDIA's own LLM runtime needs."""
+        own, gpu = os.environ.get(_FLAGS), self._device
+        is_affected = self.target == Target.TENSORRT and gpu and gpu.capability >= BLACKWELL
+        if is_affected and version_numbers(builder_version(self.target)) >= (10, 13):
+            return " ".join(dict.fromkeys([*FAULTY_FUSIONS.split(), *(own or "").split()]))
+        return own
+
+    @cached_property
     def key(self) -> str:
         return key_of(
             [(self.bundle.folder / self.stage.graph).read_bytes(), WORKER.read_bytes()],
@@ -82,7 +95,7 @@ class EngineJob:
                 builder_version(self.target),
                 self.gpu,
             ),
-            os.environ.get("__LUNOWUD"),  # which turns off optimisations in the builder
+            self._flags,
         )
 
     def build(self) -> Engine:
@@ -93,20 +106,27 @@ class EngineJob:
             fused = False
             exit_code, log = self._run(unfused_attention=True)
         if failure := build_failure(exit_code, log):
-            kind = ShortageError if exit_code == -_SIGKILL else MMExportError
+            kind = ShortageError if _ran_out_of_memory(exit_code, log) else MMExportError
             raise kind(f"{self.target} could not build the {self.stage.name} engine: {failure}")
         weights = map(int, re.findall(r"Total Weights Memory: (\d+)", log))
-        activations = map(int, re.findall(r"Total Activation Memory: (\d+)", log))
+        Memo("layers", self.key).write(kernel_list(log).encode())
         return Engine(
             file=self.path.name,
             key=self.key,
             digest=digest_of(self.path),
             builder_version=builder_version(self.target),
             gpu=self.gpu,
-            fused_attention=fused if is_native else None,
+            fused_attention=fused if is_native else is_attention_fused(kernels_in(log)),
             weights_bytes=max(weights, default=0),
-            activation_bytes=dict(zip(self.component.profiles, activations, strict=False)),
+            activation_bytes=self._activations(log),
         )
+
+    def _activations(self, log: str) -> dict[str, int]:
+        sizes: dict[str, int] = {}
+        reported = map(int, re.findall(r"Total Activation Memory: (\d+)", log))
+        for name, size in zip(self.component.profiles_of(self.stage), reported, strict=False):
+            sizes[use_of(name)] = max(size, sizes.get(use_of(name), 0))
+        return sizes
 
     def _capabilities(self) -> list[str]:
         """With none, TensorRT-RTX builds for Ampere and later."""
@@ -131,13 +151,15 @@ class EngineJob:
                 "unfused_attention": unfused_attention,
                 "profiles": profile_shapes(self.component, self.stage),
             }
-            exit_code, log = _run_worker(job, is_rtx)
+            settings = {"POLYGRAPHY_USE_TENSORRT_RTX": str(int(is_rtx))}
+            settings |= {_FLAGS: self._flags} if self._flags else {}
+            exit_code, log = _run_worker(job, settings)
             if exit_code and timings:
                 timings.unlink(missing_ok=True)
         return exit_code, log
 
 
-def _run_worker(job: Mapping[str, object], is_rtx: bool) -> tuple[int, str]:
+def _run_worker(job: Mapping[str, object], settings: dict[str, str]) -> tuple[int, str]:
     worker = subprocess.run(
         [sys.executable, "-m", "mmexport.export.engine_worker", str(os.getpid())],
         input=json.dumps(job),
@@ -145,21 +167,32 @@ def _run_worker(job: Mapping[str, object], is_rtx: bool) -> tuple[int, str]:
         stderr=subprocess.STDOUT,
         encoding="utf-8",
         errors="replace",
-        env=os.environ | {"POLYGRAPHY_USE_TENSORRT_RTX": str(int(is_rtx))},
+        env=os.environ | settings,
     )
     return worker.returncode, worker.stdout
 
 
-def build_failure(exit_code: int, log: str) -> str | None:
+def _error_lines(log: str) -> list[str]:
     lines = [line.strip() for line in log.splitlines() if line.strip()]
+    return [line for line in lines if line.startswith(("[E]", "[!]"))] or lines[-1:]
+
+
+def _ran_out_of_memory(exit_code: int, log: str) -> bool:
+    """Warnings do not count: the builder skips a kernel that it has no room to time."""
+    is_logged = any(map(_OUT_OF_MEMORY.search, _error_lines(log)))
+    return exit_code == -_SIGKILL or (exit_code != 0 and is_logged)
+
+
+def build_failure(exit_code: int, log: str) -> str | None:
+    if not exit_code:
+        fatal = (line for line in log.splitlines() if any(text in line for text in FATAL_WARNINGS))
+        return next(map(str.strip, fatal), None)
+    failure = " ".join(_error_lines(log)[:3])
     if exit_code < 0:
-        name = signal.Signals(-exit_code).name
-        hint = (
+        failure = f"the builder died of {signal.Signals(-exit_code).name}"
+    if _ran_out_of_memory(exit_code, log):
+        failure += (
             f"; it needs about {BUILDER_RAM_PER_WEIGHT} times a stage's weights in RAM: "
-            "raise --stages or --tower-stages"
+            "raise --stages or --tower-stages, or free the GPU's memory if it builds there"
         )
-        return f"the builder died of {name}{hint if name == 'SIGKILL' else ''}"
-    if exit_code:
-        errors = [line for line in lines if line.startswith(("[E]", "[!]"))]
-        return " ".join(errors[:3] or lines[-1:])
-    return next((line for line in lines if any(text in line for text in FATAL_WARNINGS)), None)
+    return failure

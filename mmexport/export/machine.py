@@ -6,12 +6,13 @@ from pathlib import Path
 
 import psutil
 
+from mmexport.runtime.backends.cuda import Gpu
 from mmexport.runtime.cache_folder import engine_cache_root
 from mmexport.runtime.errors import ShortageError
 from mmexport.runtime.summary import size_text
 
 BUILDER_RAM_PER_WEIGHT = 3.1
-BUILDER_BASE_RAM = 10**9
+BUILDER_BASE_RAM, GPU_BUILDER_BASE_RAM = 10**9, 3 * 10**9
 # Of all the RAM and not of what is free, so that a machine always cuts a model the same way.
 USABLE_SHARE = 0.75
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -27,8 +28,13 @@ def total_memory() -> int:
     return min([psutil.virtual_memory().total, *_container_limits()])
 
 
-def largest_buildable_weights() -> float:
-    return (USABLE_SHARE * total_memory() - BUILDER_BASE_RAM) / BUILDER_RAM_PER_WEIGHT
+def largest_buildable_weights(gpu: Gpu | None = None) -> float:
+    """`gpu` is the one that TensorRT builds on. It holds the weights too, and kernels to time."""
+    room = USABLE_SHARE * total_memory()
+    if gpu is None:
+        return (room - BUILDER_BASE_RAM) / BUILDER_RAM_PER_WEIGHT
+    in_ram = (room - GPU_BUILDER_BASE_RAM) / (BUILDER_RAM_PER_WEIGHT + gpu.is_integrated)
+    return min(in_ram, USABLE_SHARE * gpu.memory / 2)
 
 
 def check_disk(folder: Path, weights_bytes: int, engine_bytes: int) -> None:

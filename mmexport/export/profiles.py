@@ -1,13 +1,15 @@
-"""The optimisation profiles that follow from a bundle's limits."""
+"""The optimisation profiles that follow from a bundle's limits, and how an engine divides them."""
 
 import math
 
-from mmexport.runtime.components import Profile, Range
+from mmexport.runtime.choices import Lowering, Scheme, Target
+from mmexport.runtime.components import Component, Profile, Range
 from mmexport.runtime.decode_step import DECODE
 from mmexport.runtime.manifest import Limits
 from mmexport.runtime.media import audio, patches, tiles
 from mmexport.runtime.media.specs import MediaSpecs, Patches, Square, Tiles
 from mmexport.runtime.prefill import PREFILL
+from mmexport.runtime.probes import MARGIN
 from mmexport.runtime.tower import PROFILE
 
 PREFILL_CHUNK = 512
@@ -17,6 +19,9 @@ AUDIO_WINDOWS = 4  # encoded at once
 CACHE_ROW_MULTIPLE = 64
 # How much of the cache a stage reads, where that is less than all of it.
 LEAST_WINDOW, USUAL_WINDOW = 128, 1024
+# TensorRT's kernel for one query row keeps every score in shared memory, and fails near 24,500.
+LONGEST_ONE_ROW_WINDOW = 16384
+FEW_ROWS = 7  # of a routed layer, which then reads only the chosen experts. The probe has 8 too.
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -77,3 +82,40 @@ def decoder_profiles(limits: Limits, decodes: bool = True) -> dict[str, Profile]
         **cache,
     }
     return {PREFILL: prefill, DECODE: decode} if decodes else {PREFILL: prefill}
+
+
+def gathers_experts(component: Component, target: Target, lowering: Lowering) -> bool:
+    """Whether few rows get a form of their own. TensorRT fuses no gather of quantised weights."""
+    is_fused = target == Target.TENSORRT_RTX or component.scheme == Scheme.NONE
+    return MARGIN in component.ports and lowering == Lowering.NATIVE and is_fused
+
+
+def stage_profiles(component: Component, target: Target, lowering: Lowering) -> dict[str, Profile]:
+    """Those of a GPU's decoder. A run takes the last that fits it, as that is the narrowest."""
+    if target == Target.CPU or PREFILL not in component.profiles:
+        return {}
+    profiles = dict(component.profiles)
+    if not target.has_engines:
+        return profiles
+    if gathers_experts(component, target, lowering):
+        prefill, rows = profiles[PREFILL], profiles[PREFILL]["sequence"]
+        profiles[PREFILL] = prefill | {"sequence": _span(FEW_ROWS + 1, rows.opt, rows.max)}
+        profiles[f"{PREFILL}/few"] = prefill | {"sequence": _span(1, FEW_ROWS, FEW_ROWS)}
+    if DECODE in profiles:
+        profiles |= _decode_parts(profiles[DECODE], target, lowering)
+    return profiles
+
+
+def _decode_parts(decode: Profile, target: Target, lowering: Lowering) -> dict[str, Profile]:
+    parts, window, batch = {}, decode["window"], decode["batch"]
+    if lowering == Lowering.NATIVE and window.max > LONGEST_ONE_ROW_WINDOW:
+        # A profile that allows two rows gets the tiled kernel, which has no limit.
+        parts[DECODE] = decode | {"sequence": _span(1, 1, 2)}
+        decode = decode | {"window": _span(window.min, window.opt, LONGEST_ONE_ROW_WINDOW)}
+        parts[f"{DECODE}/short"] = decode
+    elif lowering == Lowering.NATIVE and window.max > USUAL_WINDOW:
+        # Any other window is copied before it is read.
+        parts[f"{DECODE}/whole"] = decode | {"window": _fixed(window.max)}
+    if target == Target.TENSORRT and batch.max > 2:  # which times its kernels at the usual size
+        parts[f"{DECODE}/alone"] = decode | {"batch": _span(1, 1, 2)}
+    return parts

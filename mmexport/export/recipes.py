@@ -12,6 +12,7 @@ from mmexport.export.targets import (
     lowering_for,
     unbuildable_reason,
 )
+from mmexport.runtime.backends.cuda import Gpu, find_gpu
 from mmexport.runtime.choices import Lowering, Target
 from mmexport.runtime.components import Component, Stage
 from mmexport.runtime.errors import MMExportError
@@ -53,7 +54,7 @@ def plan_recipes(
         for leader in group[:1]:
             planned = {target: Recipe.behind(leader, target) for target in leader.targets}
             for target in targets:
-                spread = len(manifest.devices) if leader is not manifest.tower else 1
+                spread = manifest.devices[: 1 if leader is manifest.tower else None]
                 planned[target] = _recipe(leader, target, count, spread, options, progress)
             recipes |= {(c.name, target): planned[target] for c in group for target in planned}
     return recipes
@@ -63,7 +64,7 @@ def _recipe(
     component: Component,
     target: Target,
     count: int | None,
-    devices: int,
+    devices: Sequence[int],
     options: BuildOptions,
     progress: Progress,
 ) -> Recipe:
@@ -80,9 +81,10 @@ def _recipe(
         count = max(len(earlier), 1)
         if target != Target.CPU:
             others = [len(each) for other, each in component.targets.items() if other != Target.CPU]
-            count = max(count, min(devices, len(layer_bytes)), *([] if earlier else others))
+            count = max(count, min(len(devices), len(layer_bytes)), *([] if earlier else others))
         if builds:
-            count = _count_that_fits(component, count, progress)
+            gpu = find_gpu(devices[0]) if target == Target.TENSORRT else None
+            count = _count_that_fits(component, count, gpu, progress)
     elif count > len(layer_bytes):
         raise MMExportError(
             f"{count} stages were asked for, and the {component.name} has {len(layer_bytes)} layers"
@@ -109,16 +111,19 @@ def _check_tensor_size(component: Component, target: Target) -> None:
         )
 
 
-def _count_that_fits(component: Component, least: int, progress: Progress) -> int:
-    sizes, room = component.dimensions, machine.largest_buildable_weights()
+def _count_that_fits(component: Component, least: int, gpu: Gpu | None, progress: Progress) -> int:
+    sizes, room = component.dimensions, machine.largest_buildable_weights(gpu)
     for count in range(least, len(sizes.layer_bytes) + 1):
         largest = max(map(sizes.bytes_of, even_runs(sizes.layer_bytes, count)))
         if largest <= max(room, *sizes.layer_bytes):
             break
     if count > least:
+        on_gpu = (
+            f", and {size_text(gpu.memory)} on the GPU" if gpu and not gpu.is_integrated else ""
+        )
         progress(
             f"the {component.name} is cut into {count} stages of up to {size_text(largest)}, "
-            f"for the builder to fit in {size_text(machine.total_memory())} of RAM"
+            f"for the builder to fit in {size_text(machine.total_memory())} of RAM{on_gpu}"
         )
     if largest > room:
         progress(f"note: one layer of the {component.name} may be too large to build in this RAM")

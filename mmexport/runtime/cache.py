@@ -89,6 +89,10 @@ class KVCache:
         length = past + new if self._is_updated_in_place else past
         return min(max(1 << (length - 1).bit_length(), self._least), self._most)
 
+    def lengths(self) -> list[int]:
+        """For each window, the most rows that a slot holds when it decodes in it."""
+        return list({self.window(past): past for past in range(self._most)}.values())
+
     def slots(self, first: int, count: int, past: int, new: int = 1) -> Slots:
         return Slots(self._stages, first, count, self.window(past, new))
 

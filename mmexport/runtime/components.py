@@ -3,7 +3,13 @@
 from collections.abc import Mapping
 from typing import Annotated, Literal
 
-from pydantic import Field, PositiveInt, field_validator
+from pydantic import (
+    Field,
+    PositiveInt,
+    SerializerFunctionWrapHandler,
+    field_validator,
+    model_serializer,
+)
 
 from mmexport.runtime.choices import Lowering, Scheme, Target
 from mmexport.runtime.quality import Quantization
@@ -47,15 +53,20 @@ def largest_sizes(profile: Profile) -> dict[str, int]:
     return {axis: bounds.max for axis, bounds in profile.items()}
 
 
+def use_of(profile: str) -> str:
+    """The component's profile that a stage's is a part of."""
+    return profile.partition("/")[0]
+
+
 class Engine(Record):
     file: FileName
     key: str  # a digest of all that it was built from
     digest: str  # of the file
     builder_version: str
     gpu: str  # what it was built for
-    fused_attention: bool | None  # with primitive ops, the builder does not say
+    fused_attention: bool | None  # None if the builder did not list its kernels
     weights_bytes: int
-    activation_bytes: dict[str, int]  # by profile
+    activation_bytes: dict[str, int]  # by the component's profile
 
 
 class Ported(Record):
@@ -81,6 +92,13 @@ class Stage(Ported):
     own_weights: FileName | None = None  # those that this target needs in another encoding
     lowering: Lowering = Lowering.NATIVE
     engine: Engine | None = None
+    # A GPU's decoder divides the component's profiles: "decode/whole" is a part of "decode".
+    profiles: tuple[tuple[str, Profile], ...] = ()
+
+    @model_serializer(mode="wrap")
+    def _without_unused(self, dump: SerializerFunctionWrapHandler) -> dict[str, object]:
+        """0.1 refuses a field that it does not know, as it must where it would misread a graph."""
+        return {name: each for name, each in dump(self).items() if each or name != "profiles"}
 
     @property
     def layers(self) -> range:
@@ -130,7 +148,7 @@ class Component(Ported):
     portable_graph: FileName
     probe: FileName
     dimensions: Dimensions
-    profiles: dict[str, Profile]  # in the order of the engine's optimisation profiles
+    profiles: dict[str, Profile]
     export: Export = Export()
     targets: dict[Target, tuple[Stage, ...]] = Field(default_factory=dict)
 
@@ -152,6 +170,10 @@ class Component(Ported):
     def built_targets(self) -> list[Target]:
         """Fastest first."""
         return [target for target in Target if target in self.targets]
+
+    def profiles_of(self, stage: Stage) -> dict[str, Profile]:
+        """In the order of its engine's optimisation profiles."""
+        return dict(stage.profiles) or self.profiles
 
     def lacks_engines(self, target: Target) -> bool:
         return target.has_engines and not all(stage.engine for stage in self.targets[target])

@@ -30,12 +30,13 @@ class DecodeStep:
     def __init__(
         self,
         runner: Runner,
+        profile: str,
         batch: int,
         slots: Slots,
         inputs: Iterable[str],
         given: Mapping[str, Tensor],
     ) -> None:
-        self.binding = binding = runner.binding_to_capture(DECODE)
+        self.binding = binding = runner.binding_to_capture(profile)
         binding.bind({"batch": batch, "sequence": 1, "media": 1}, given, slots)
         self._memory = runner.last_memory
         self.inputs, self.results = self._mirrors(inputs), self._mirrors(RESULTS)
@@ -56,14 +57,15 @@ class DecodeStep:
 
     def _capture(self) -> list[Work]:
         """A first run does set-up that cannot be captured. Repeating a step changes nothing."""
-        launches = []
-        for leg, work in zip(self.binding.legs, self._works, strict=True):
-            if all(execution.is_capturable() for execution in leg.executions):
-                leg.receive()
-                work()
-                leg.backend.memory.synchronize()
-                work = leg.backend.capture(work)
-            launches.append(work)
+        legs, launches = self.binding.legs, []
+        capturable = [all(each.is_capturable() for each in leg.executions) for leg in legs]
+        if not any(capturable):
+            return self._works
+        for leg, work, is_capturable in zip(legs, self._works, capturable, strict=True):
+            leg.receive()
+            work()  # on every leg, since a later one writes its cache where an earlier one says
+            leg.backend.memory.synchronize()
+            launches.append(leg.backend.capture(work) if is_capturable else work)
         return launches
 
     def _mirrors(self, names: Iterable[str]) -> dict[str, Array]:

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mmexport.runtime.backends.memory import Array, Tensor
+from mmexport.runtime.backends.memory import HOST, Array, Tensor
 from mmexport.runtime.binding import Binding
 from mmexport.runtime.cache import Place
-from mmexport.runtime.decode_step import RESULTS, DecodeStep
+from mmexport.runtime.decode_step import DECODE, RESULTS, DecodeStep
 from mmexport.runtime.errors import non_finite_error
 from mmexport.runtime.manifest import Manifest
 from mmexport.runtime.positions import RotaryAngles
@@ -17,7 +17,6 @@ from mmexport.runtime.prompt import TEXT_ROW, Prompt
 from mmexport.runtime.runner import Runner
 
 _STEP_INPUTS = ("token_ids", "merge_index", "angles", "past_lengths")
-SPARE_STEPS = 8  # kept beyond one for each batch size: each holds GPU memory
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,11 @@ def _predictions(results: Sequence[Array], logits: Tensor) -> list[Prediction]:
 
 
 class DecoderRunner:
-    """Sequences occupy slots 0..n-1 with no gaps, so that one binding decodes them all."""
+    """Sequences occupy slots 0..n-1 with no gaps, so that one binding decodes them all.
+
+    A GPU compiles and captures each shape, so its batches are padded to a power of two. A padded
+    row computes on a free slot, and writes only the row that the slot's next user writes first.
+    """
 
     last_binding: Binding
 
@@ -65,10 +68,22 @@ class DecoderRunner:
         self._max_context = manifest.limits.max_context
         self._slots: list[_Slot] = []
         self._steps: dict[tuple[int, int], DecodeStep] = {}  # by batch size and window
-        self._most_steps = manifest.limits.max_batch + SPARE_STEPS
+        self._max_batch = manifest.limits.max_batch
+        self._unfinished: dict[int, int] = {}  # the rows so far of a slot that is being prefilled
         self.cache = runner.new_cache(manifest.limits.max_batch)
         penalties = runner.ports["penalties"].shape_at({"batch": manifest.limits.max_batch})
         self._penalties = runner.last_memory.allocate(penalties, np.float32)
+        self._penalties.fill(1)
+
+    def prepare(self) -> None:
+        """Compiles and captures all that requests could need. No slot may be in use."""
+        for runner in filter(None, (self.runner, self._media_runner)):
+            runner.open_shared(PREFILL)
+        for batch in sorted({self._padded(count + 1) for count in range(self._max_batch)}):
+            for length in self.cache.lengths():
+                step = self._step_for(batch, length)
+                self._fill(step, [0] * batch, [0] * batch, [0] * batch)
+                step.run()
 
     def prefill(self, prompt: Prompt, media: Tensor | None, penalty: float = 1.0) -> Prediction:
         """Run a prompt, which takes the next free slot if this returns."""
@@ -96,11 +111,18 @@ class DecoderRunner:
                         # Checked each time, so that a prefill that is abandoned leaves no NaN.
                         if not tensors["finite"].read().all():
                             raise non_finite_error(runner.component.name)
+                        self._unfinished[slot] = len(prompt) - left
                         yield None
             results = self.runner.last_memory.read(*(tensors[name] for name in RESULTS))
         except (Exception, KeyboardInterrupt):
             self.cache.wipe(slot)
             raise
+        except GeneratorExit:
+            if self._pads:  # a padded row may have left NaN where the next chunk was to go
+                self.cache.wipe(slot)
+            raise
+        finally:
+            self._unfinished.pop(slot, None)
         if (free := len(self._slots)) < slot:
             self.cache.fill(free, 0, Place(self.cache, slot), len(prompt))
             if not results[-1].all():
@@ -123,19 +145,17 @@ class DecoderRunner:
                 raise ValueError(f"slot {index} already holds {slot.length} rows")
             if slot.penalty != 1:
                 self._penalties[index][token_id].fill(slot.penalty)
-        lengths = [slot.length for slot in slots]
-        step = self._step_for(len(slots), max(lengths))
-        inputs = step.inputs
-        inputs["token_ids"][:, 0] = token_ids
-        inputs["merge_index"].fill(TEXT_ROW)
-        inputs["angles"][:, 0] = self._angles.of_text([slot.next_position for slot in slots])
-        inputs["past_lengths"][:] = lengths
+        spare = range(len(slots), self._padded(len(slots)))
+        lengths = [slot.length for slot in slots] + [self._unfinished.get(n, 0) for n in spare]
+        step, zeros = self._step_for(len(lengths), max(lengths)), [0] * len(spare)
+        positions = [slot.next_position for slot in slots]
+        self._fill(step, [*token_ids, *zeros], positions + zeros, lengths)
         step.run()
         for slot in slots:
             slot.length += 1
             slot.next_position += 1
         self.last_binding = step.binding
-        results = [array.copy() for array in step.results.values()]
+        results = [array[: len(slots)].copy() for array in step.results.values()]
         return _predictions(results, step.binding.tensors["logits"])
 
     def release(self, slot: int, tainted: bool = False) -> None:
@@ -158,13 +178,27 @@ class DecoderRunner:
             for is_media, run in expert_runs(prompt)
         ]
 
+    @property
+    def _pads(self) -> bool:
+        return self.runner.last_memory is not HOST
+
+    def _padded(self, batch: int) -> int:
+        return min(1 << (batch - 1).bit_length(), self._max_batch) if self._pads else batch
+
     def _step_for(self, batch: int, longest: int) -> DecodeStep:
-        key = batch, self.cache.window(longest)
-        if (step := self._steps.pop(key, None)) is None:
-            if len(self._steps) == self._most_steps:
-                del self._steps[next(iter(self._steps))]
+        key = batch, window = batch, self.cache.window(longest)
+        if key not in self._steps:
+            profile = self.runner.profile_for(DECODE, batch=batch, window=window)
             slots = self.cache.slots(0, batch, longest)
             given = {"penalties": self._penalties.rows(0, batch)}
-            step = DecodeStep(self.runner, batch, slots, _STEP_INPUTS, given)
-        self._steps[key] = step  # so the least recently used is first
-        return step
+            self._steps[key] = DecodeStep(self.runner, profile, batch, slots, _STEP_INPUTS, given)
+        return self._steps[key]
+
+    def _fill(
+        self, step: DecodeStep, token_ids: list[int], positions: list[int], lengths: list[int]
+    ) -> None:
+        inputs = step.inputs
+        inputs["token_ids"][:, 0] = token_ids
+        inputs["merge_index"].fill(TEXT_ROW)
+        inputs["angles"][:, 0] = self._angles.of_text(positions)
+        inputs["past_lengths"][:] = lengths

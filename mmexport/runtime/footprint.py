@@ -93,7 +93,8 @@ def _live_values(component: Component, profile: Profile, fuses: bool) -> int:
     sizes, rows = component.dimensions, _rows(component, profile)
     values = rows * (sizes.widest + _LIVE_WIDTHS * sizes.width)
     keys = _item_rows(component, profile)
-    if "context" in profile:  # one layer's keys and values, for every query head
+    if "context" in profile:  # a copy of one layer's keys and values
         keys = profile["context"].max
-        values += profile["batch"].max * 2 * sizes.heads * keys * sizes.head_dim
+        heads = int(component.cache_ports[0].shape[1]) if fuses else sizes.heads
+        values += profile["batch"].max * 2 * heads * keys * sizes.head_dim
     return values if fuses else values + 2 * rows * sizes.heads * keys

@@ -27,6 +27,7 @@ from mmexport.runtime.media import embeddings
 from mmexport.runtime.media.planned import PlannedMedia
 from mmexport.runtime.media.planning import Media, check_kinds, plan_media
 from mmexport.runtime.placement import Placement
+from mmexport.runtime.prefill import PREFILL
 from mmexport.runtime.prefixes import PrefixCache
 from mmexport.runtime.prompt import Conversation, Prompter, RawPrompt
 from mmexport.runtime.proofs import prove
@@ -37,7 +38,7 @@ from mmexport.runtime.sampling import RequestSettings
 from mmexport.runtime.scheduler import Scheduler
 from mmexport.runtime.states import StateRunner
 from mmexport.runtime.template import load_tokenizer
-from mmexport.runtime.tower import TowerRunner
+from mmexport.runtime.tower import PROFILE, TowerRunner
 from mmexport.runtime.vocabulary import Vocabulary
 
 
@@ -74,7 +75,8 @@ class LoadedModel:
         self._encoder = MediaEncoder(self.tower, self.loop, capacity.tower_cache, tower_elsewhere)
         self._bundle, self._backends, self._proves = bundle, placement.decoder, proves
         self._prefix_bytes = capacity.prefix_cache
-        self._is_on_cpu = all(b.memory is HOST for b in (*placement.tower, *placement.decoder))
+        self._memories = {backend.memory for backend in (*placement.tower, *placement.decoder)}
+        self._is_on_cpu = self._memories <= {HOST}
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -127,6 +129,19 @@ class LoadedModel:
             _ = self.tower.runner
         if self._backends:
             self._load_decoder()
+
+    def prepare(self, tower: bool = True) -> None:
+        """For a server, so that no stream waits while a GPU compiles for another request."""
+        if tower:
+            self.tower.runner.open_shared(PROFILE)
+        if self._backends and not self.manifest.writes_text:
+            self.state_runner.runner.open_shared(PREFILL)
+        elif self._backends and self._backends[-1].memory is not HOST:
+            self.decoder.prepare()
+
+    def check_devices(self) -> None:
+        for memory in self._memories:
+            memory.check()
 
     def _load_decoder(self) -> None:
         _ = self.intake if self.manifest.writes_text else self.state_runner

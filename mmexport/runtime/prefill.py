@@ -43,11 +43,12 @@ def run_chunks(
     constants: Mapping[str, Array],
 ) -> Iterator[Mapping[str, Tensor]]:
     """Yields each chunk's tensors. `constants` are inputs that every chunk gets."""
-    (cache, index), binding = slot, runner.binding(PREFILL)
+    cache, index = slot
     given = {} if media is None else {"media_rows": media}
     for inputs in chunk_inputs(prompt, rows, runner.component.profiles[PREFILL], angles):
         sizes = {"batch": 1, "sequence": inputs["token_ids"].size, "media": 1}
         slots = cache.slots(index, 1, inputs["past_lengths"].item(), sizes["sequence"])
+        binding = runner.binding(runner.profile_for(PREFILL, sequence=sizes["sequence"]))
         binding.bind(sizes, given, slots)
         inputs |= constants
         yield binding.run({name: inputs[name] for name in inputs if name in runner.ports})

@@ -18,6 +18,7 @@ from mmexport.runtime.comparison import (
     ties_explain,
     tolerance_for,
 )
+from mmexport.runtime.components import use_of
 from mmexport.runtime.decode_step import DECODE, DecodeStep
 from mmexport.runtime.probe_file import Call, load_probe
 from mmexport.runtime.runner import Runner, axis_sizes
@@ -37,16 +38,20 @@ def play(runner: Runner, calls: Sequence[Call], cache: KVCache | None = None) ->
             port.name: call.arrays[port.name] for port in component.inputs if not port.is_cache
         }
         sizes = call.axes | axis_sizes(runner.ports, inputs)
-        slots = cache and cache.slots(0, 1, inputs["past_lengths"].item(), sizes["sequence"])
-        if slots and call.profile == DECODE:
-            step = DecodeStep(runner, 1, slots, inputs, {})
+        past = inputs["past_lengths"].item() if cache else 0
+        if cache and use_of(call.profile) == DECODE:
+            least = runner.profiles[call.profile]["window"].min
+            step = DecodeStep(
+                runner, call.profile, 1, cache.slots(0, 1, max(past, least - 1)), inputs, {}
+            )
             for name, values in inputs.items():
                 step.inputs[name][...] = values
             step.run()
             yield step.binding
         else:
-            binding = runner.binding(call.profile)
-            binding.bind(sizes, {}, slots)
+            rows = {"sequence": sizes["sequence"]} if cache else {}
+            binding = runner.binding(runner.profile_for(call.profile, **rows))
+            binding.bind(sizes, {}, cache.slots(0, 1, past, sizes["sequence"]) if cache else None)
             binding.run(inputs)
             yield binding
 
@@ -71,7 +76,11 @@ def _input_error(runner: Runner) -> float:
 
 def replay(runner: Runner, bundle: Bundle, subject: str, cache: KVCache | None = None) -> Check:
     """A failure names the first call that differs, and the stage where that begins."""
-    calls = load_probe(bundle.file(runner.component.probe))
+    calls = [
+        replace(call, profile=name)  # each profile has kernels of its own
+        for call in load_probe(bundle.file(runner.component.probe))
+        for name in (runner.profiles_for(DECODE) if call.profile == DECODE else [call.profile])
+    ]
     tolerance = tolerance_of(runner)
     worst, failure, played = 0.0, None, []
     for call, binding in zip(calls, play(runner, calls, cache), strict=True):
@@ -82,6 +91,7 @@ def replay(runner: Runner, bundle: Bundle, subject: str, cache: KVCache | None =
                 index = _first_to_differ(runner, binding, call.between, tolerance)
                 origin = f", from {runner.stages[index].stage.name} on" * (len(runner.stages) > 1)
                 detail = f"{name} in {call.profile}{origin}: {check.detail}"
+                detail = "; ".join(filter(None, [detail, runner.stages[index].backend.remedy]))
                 failure = replace(check, detail=detail, inputs=binding.inputs_of(index))
     # Rounded inputs move a router's scores as much as the coarsest dtype does.
     coarseness = "bfloat16" if _input_error(runner) else runner.dtype.name

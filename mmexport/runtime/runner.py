@@ -12,7 +12,7 @@ from mmexport.runtime.backends.memory import Memory, Tensor
 from mmexport.runtime.binding import Binding
 from mmexport.runtime.bundle import Bundle
 from mmexport.runtime.cache import KVCache
-from mmexport.runtime.components import Component, Port, largest_sizes
+from mmexport.runtime.components import Component, Port, largest_sizes, use_of
 
 
 class Shaped(Protocol):
@@ -55,6 +55,7 @@ class Runner:
             LoadedStage(stage, backend, backend.load(bundle, component, stage))
             for stage, backend in zip(stages, each, strict=True)
         ]
+        self.profiles = component.profiles_of(stages[0])
         self.last_memory = each[-1].memory
         self._buffers = partial(_buffer, component, {})
         self._shared: dict[str, Binding] = {}
@@ -63,6 +64,23 @@ class Runner:
     def dtype(self) -> np.dtype[Any]:
         """That of the activations."""
         return self.stages[0].backend.dtype_of(self.ports["media_rows"])
+
+    def profiles_for(self, use: str) -> list[str]:
+        return [name for name in self.profiles if use_of(name) == use]
+
+    def profile_for(self, use: str, **sizes: int) -> str:
+        """The last that fits, which is the narrowest."""
+        first, *others = self.profiles_for(use)
+        for name in reversed(others):
+            bounds = self.profiles[name]
+            if all(bounds[axis].min <= size <= bounds[axis].max for axis, size in sizes.items()):
+                return name
+        return first
+
+    def open_shared(self, use: str) -> None:
+        """Now, and not when a request first needs it."""
+        for name in self.profiles_for(use):
+            self.binding(name)
 
     def binding(self, profile: str) -> Binding:
         """The profile's one binding for tensors that change from run to run."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from mmexport.runtime.backends.engine_fit import unfused_note
 from mmexport.runtime.bundle import Bundle
 from mmexport.runtime.choices import Lowering, Target
 from mmexport.runtime.components import Component, Port, Stage
@@ -115,7 +116,11 @@ def _stage_lines(bundle: Bundle, target: Target, stage: Stage, is_part: bool) ->
         activations = ", ".join(
             f"{profile} {size_text(size)}" for profile, size in engine.activation_bytes.items()
         )
-        unfused = "; attention is not fused, which is slower" * (engine.fused_attention is False)
+        unfused = {
+            True: "",
+            False: f"; {unfused_note(bundle.manifest.precision)}",
+            None: "; the builder did not say whether attention is fused",
+        }[engine.fused_attention]
         yield (
             f"  engine   {_file_text(bundle, engine.file)}, by {target} {engine.builder_version} "
             f"for {engine.gpu}; activations: {activations}{unfused}"

@@ -51,7 +51,7 @@ class TowerRunner:
 
     def new_rows(self, media: Sequence[PlannedMedia]) -> Tensor:
         shape = (sum(item.tokens for item in media), int(self._output.shape[-1]))
-        return self._reader.memory.allocate(shape, self._reader.dtype_of(self._output))
+        return self._reader.memory.recycle(shape, self._reader.dtype_of(self._output))
 
     def check_sizes(self, media: Sequence[PlannedMedia]) -> None:
         tokens = self._profile.get("tokens")

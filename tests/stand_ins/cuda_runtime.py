@@ -45,7 +45,9 @@ class Device:
         self.bytes_moved, self.calls = dict.fromkeys(Kind, 0), Counter()
         self.names, self.compute_capability = ["Stand-in GPU"] * 3, (8, 9)
         self.uuid = uuid.uuid4().bytes
-        self.capacity = 1 << 32
+        self.capacity, self.is_integrated = 1 << 32, False
+        self.fault = None  # a status that has spoilt the context
+        self.misplaced = []  # TensorRT's objects that were destroyed with another GPU current
         self.handles = counter(0x1000)
         self._thread = threading.local()
         self._next_address = 1 << 60
@@ -58,7 +60,19 @@ class Device:
     def pushed(self):
         return vars(self._thread).setdefault("gpus", [])
 
+    @property
+    def bound(self):
+        """The GPU whose context this thread has. A new thread has none, though its GPU is 0."""
+        return self.pushed[-1] if self.pushed else vars(self._thread).get("implied")
+
+    def bind(self):
+        """As the runtime does, in any call that needs a context."""
+        if not self.pushed:
+            self._thread.implied = 0
+
     def allocate(self, size):
+        self.bind()
+        self.calls["allocate"] += 1
         self.forbid_capture()
         address = self._next_address
         self._next_address += (size // 256 + 2) * 256
@@ -101,6 +115,10 @@ class CudaDriver:
     def cuDevicePrimaryCtxRetain(self, dev):
         return self.CUresult.CUDA_SUCCESS, driver.CUcontext(int(dev) + 1)
 
+    def cuCtxGetCurrent(self):
+        bound = self._device.bound
+        return self.CUresult.CUDA_SUCCESS, driver.CUcontext(0 if bound is None else bound + 1)
+
     def cuCtxPushCurrent(self, ctx):
         self._device.pushed.append(int(ctx) - 1)
         return (self.CUresult.CUDA_SUCCESS,)
@@ -131,6 +149,8 @@ class CudaRuntime:
         properties = real.cudaDeviceProp()
         properties.name = self._device.names[device].encode().ljust(256, b"\0")
         properties.major, properties.minor = self._device.compute_capability
+        properties.totalGlobalMem = self._device.capacity
+        properties.integrated = int(self._device.is_integrated)
         ctypes.memmove(properties.uuid.getPtr(), bytes([device]) + self._device.uuid[1:], 16)
         return (*OK, properties)
 
@@ -161,6 +181,10 @@ class CudaRuntime:
         del self._device.events[int(event)]
         return OK
 
+    def cudaEventQuery(self, event):
+        assert int(event) in self._device.events
+        return (self._device.fault or Status.cudaSuccess,)
+
     def cudaEventRecord(self, event, stream):
         gpu, _ = self._device.events[int(event)]
         source = self._device.streams[stream]
@@ -185,6 +209,7 @@ class CudaRuntime:
     def cudaFree(self, devPtr):
         # Queued work already holds its arrays, which stands for the real call's wait.
         self._device.forbid_capture()
+        self._device.calls["free"] += 1
         del self._device.allocations[devPtr]
         return OK
 
@@ -213,7 +238,8 @@ class CudaRuntime:
         target = _host_bytes(dst, count) if to_host else device.bytes_at(dst, count, gpu)
         if (from_host or to_host) and not device.is_pinned(src if from_host else dst):
             assert device.streams[stream].recording is None, "pageable memory cannot be captured"
-            source = source.copy() if from_host else source
+            if from_host and not device.is_integrated:  # or it is read when the stream gets there
+                source = source.copy()
         return self._copy(target, source, kind, stream)
 
     def cudaMemcpyPeerAsync(self, dst, dstDevice, src, srcDevice, count, stream):

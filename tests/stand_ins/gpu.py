@@ -14,9 +14,11 @@ from tests.stand_ins.cuda_runtime import CudaDriver, CudaRuntime, Device
 # For the builder's process, where TensorRT-RTX then plays TensorRT.
 SITE = """
 import os, sys, tensorrt_rtx
-from tests.stand_ins.cuda_runtime import CudaRuntime, Device
+from tests.stand_ins.cuda_runtime import CudaDriver, CudaRuntime, Device
 os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = "1"
-sys.modules |= {"tensorrt": tensorrt_rtx, "cuda.bindings.runtime": CudaRuntime(Device())}
+sys.modules["tensorrt"], device = tensorrt_rtx, Device()
+sys.modules["cuda.bindings.runtime"] = CudaRuntime(device)
+sys.modules["cuda.bindings.driver"] = CudaDriver(device)
 """
 
 

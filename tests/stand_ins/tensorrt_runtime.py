@@ -5,6 +5,8 @@ silently, is an AssertionError.
 """
 
 import enum
+from functools import partial
+from hashlib import sha256
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,17 +16,23 @@ from tests.stand_ins.graph import Graph
 DataType = enum.Enum("DataType", "FLOAT HALF BF16 INT32 BOOL")
 TensorLocation = enum.Enum("TensorLocation", "DEVICE HOST")
 Strategy = enum.Enum("ExecutionContextAllocationStrategy", "STATIC USER_MANAGED")
+ProfilingVerbosity = enum.Enum("ProfilingVerbosity", "LAYER_NAMES_ONLY NONE DETAILED")
 Specialization = enum.Enum("DynamicShapesKernelSpecializationStrategy", "LAZY EAGER")
 
 DATA_TYPES = dict(zip(["float32", "float16", "bfloat16", "int32", "bool"], DataType, strict=True))
 SCRATCH_BYTES = 4096
 
 
-class Logger:
-    WARNING = 2
+class ILogger:
+    ERROR, WARNING, INFO = 1, 2, 3
 
+
+class Logger(ILogger):
     def __init__(self, min_severity):
         pass
+
+    def log(self, severity, msg):
+        print(f"[TRT] {msg}")
 
 
 class Runtime:
@@ -32,14 +40,22 @@ class Runtime:
     _engines = None  # an engine file's bytes, to the graph and the profiles that it was built from
 
     def __init__(self, logger):
-        assert isinstance(logger, Logger)
+        assert isinstance(logger, ILogger)
+        self._logger = logger
 
     def deserialize_cuda_engine(self, serialized_engine):
-        built_from = self._engines.get(bytes(serialized_engine))
+        if (built_from := self._engines.get(bytes(serialized_engine))) is None:
+            self._logger.log(ILogger.ERROR, "Error Code 1: Serialization (magic tag differs)")
         return built_from and self._engine_type(self._device, *built_from)
 
 
-class ICudaEngine:
+class OnOneGpu:
+    def __del__(self):
+        if self._device.bound != self._gpu:
+            self._device.misplaced.append(type(self).__name__)
+
+
+class ICudaEngine(OnOneGpu):
     def __init__(self, device, graph_path, profiles):
         self._device = device
         self._graph = Graph(graph_path)
@@ -110,11 +126,13 @@ class IRuntimeCache:
         return first == b"kernels"
 
 
-class IExecutionContext:
+class IExecutionContext(OnOneGpu):
+    nvtx_verbosity = ProfilingVerbosity.DETAILED
+
     def __init__(self, engine, strategy):
         self._graph, self._device, self._profiles = engine._graph, engine._device, engine._profiles
-        self._gpu = engine._gpu
-        assert self._device.current == self._gpu
+        self._gpu, self._engine = engine._gpu, engine  # the bindings keep it alive
+        assert self._device.bound == self._gpu
         self._needs_scratch = strategy == Strategy.USER_MANAGED
         self._scratch = self._warm_shapes = None
         self._profile, self._profile_is_set, self._is_captured = 0, True, False
@@ -124,7 +142,7 @@ class IExecutionContext:
         if not 0 <= profile_index < len(self._profiles):
             raise RuntimeError("Error in set optimization profile async.")
         self._profile, self._profile_is_set, self._shapes = profile_index, False, {}
-        self._device.enqueue(stream_handle, lambda: setattr(self, "_profile_is_set", True))
+        self._device.enqueue(stream_handle, partial(setattr, self, "_profile_is_set", True))
         return True
 
     def set_device_memory(self, memory, size):
@@ -172,7 +190,8 @@ class IExecutionContext:
                 return False
             self._device.bytes_at(*self._scratch)
         assert self._profile_is_set, "the profile's stream is unsynchronised"
-        assert self._device.current == self._gpu
+        assert self._device.bound == self._gpu
+        assert self.nvtx_verbosity == ProfilingVerbosity.NONE, "it slows every enqueue"
         stream = self._device.streams[stream_handle]
         if stream.recording is not None:
             self._is_captured = True
@@ -189,7 +208,7 @@ class IExecutionContext:
             for name, dtype in graph.dtypes.items()
         }
         self._check_aliasing(arrays)
-        self._device.enqueue(stream_handle, lambda: self._compute(arrays))
+        self._device.enqueue(stream_handle, partial(_compute, graph, arrays))
         return True
 
     def _axis_sizes(self):
@@ -213,22 +232,39 @@ class IExecutionContext:
                 overlap = np.may_share_memory(arrays[output], arrays[other])
                 assert not overlap, f"{output} overlaps {other}"
 
-    def _compute(self, arrays):
-        for cache in self._graph.aliases.values():
-            end = arrays["past_lengths"].max() + self._axis_sizes()["sequence"]
+
+def _compute(graph, arrays):
+    if "past_lengths" in arrays:
+        past = arrays["past_lengths"].max()
+        end = past + arrays["angles"].shape[1]
+        for cache in graph.aliases.values():
             assert end <= arrays[cache].shape[2], "rows past the cache's end are dropped silently"
         if "cache_rows" in arrays:
-            assert arrays["past_lengths"].max() <= len(arrays["cache_rows"])
-        self._graph.compute_into(arrays)
+            needed = end if graph.aliases else past
+            assert needed <= len(arrays["cache_rows"]), "the window leaves out rows in use"
+    graph.compute_into(arrays)
 
 
 class RtxContext(IExecutionContext):
+    """A lazy one's kernels for a shape are there only once that run has ended."""
+
     def __init__(self, engine, config):
         super().__init__(engine, config._strategy)
         self._config = config
         if engine._kernel not in config._cache._kernels:
             config._cache._kernels.add(engine._kernel)
             self._device.calls["compile"] += 1
+        self._device.calls["context"] += 1
+
+    def execute_async_v3(self, stream_handle):
+        kernels = self._config._cache._kernels
+        kernel = sha256(repr(sorted(self._shapes.items())).encode()).hexdigest().encode()
+        if self._config.dynamic_shapes_kernel_specialization_strategy == Specialization.EAGER:
+            kernels.add(kernel)
+        elif kernel not in kernels:
+            self._device.calls["general kernel"] += 1
+            self._device.enqueue(stream_handle, partial(kernels.add, kernel))
+        return super().execute_async_v3(stream_handle)
 
     def is_stream_capturable(self, stream):
         strategy = self._config.dynamic_shapes_kernel_specialization_strategy
@@ -245,7 +281,9 @@ def module(device, engines, version, is_rtx):
     members["_engine_type"] = RtxEngine if is_rtx else ICudaEngine
     return Module(
         __version__=version,
+        ILogger=ILogger,
         Logger=Logger,
+        ProfilingVerbosity=ProfilingVerbosity,
         Runtime=type("Runtime", (Runtime,), members),
         TensorLocation=TensorLocation,
         ExecutionContextAllocationStrategy=Strategy,

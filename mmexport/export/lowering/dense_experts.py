@@ -104,14 +104,18 @@ def _mix(
     group: range,
 ) -> ir.Value:
     pairs = edit("Reshape", experts.up(x, group), edit.constant([0, len(group), experts.inner, 2]))
+    own = edit("Slice", weights, *(edit.constant([n]) for n in (group.start, group.stop, 1)))
+    return experts.down(gated(edit, pairs, own, experts.dtype), group)
+
+
+def gated(edit: Editor, pairs: ir.Value, weights: ir.Value, dtype: ir.DataType | None) -> ir.Value:
+    """SwiGLU of [rows, experts, inner, 2], times each expert's fp32 weight."""
     gate, up = (edit("Gather", pairs, edit.constant(side), axis=3) for side in (0, 1))
     activated = edit("Mul", edit("Mul", gate, edit("Sigmoid", gate)), up)
-    own = edit("Slice", weights, *(edit.constant([n]) for n in (group.start, group.stop, 1)))
-    own, zero = edit("Unsqueeze", own, edit.constant([2])), edit.constant(0, FLOAT)
+    own, zero = edit("Unsqueeze", weights, edit.constant([2])), edit.constant(0, FLOAT)
     weighted = edit("Mul", edit("Cast", activated, to=FLOAT), own)
     # An expert that was not chosen may have overflowed, and infinity times zero is NaN.
-    weighted = edit("Where", edit("Equal", own, zero), zero, weighted)
-    return experts.down(edit("Cast", weighted, to=experts.dtype), group)
+    return edit("Cast", edit("Where", edit("Equal", own, zero), zero, weighted), to=dtype)
 
 
 def _stored(stack: ir.Value) -> ir.ExternalTensor:

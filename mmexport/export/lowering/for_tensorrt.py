@@ -8,8 +8,11 @@ from mmexport.export.lowering.dense_experts import compute_all_experts
 from mmexport.export.lowering.editing import nodes_of
 from mmexport.export.lowering.primitive_attention import expand_attention, read_cache_only
 from mmexport.export.lowering.primitive_layers import expand_norms, expand_rotations
+from mmexport.export.lowering.trt_arithmetic import accumulate_in_fp32, find_best_by_groups
 from mmexport.export.lowering.trt_attention import use_native_cached_attention
+from mmexport.export.lowering.trt_experts import compute_chosen_or_all_experts
 from mmexport.export.lowering.trt_integers import look_up_words, split_into_halves
+from mmexport.export.profiles import gathers_experts
 from mmexport.runtime.choices import Lowering, Precision, Target
 from mmexport.runtime.components import Component
 from mmexport.runtime.errors import MMExportError
@@ -23,17 +26,22 @@ BLOCKS_OPSET, BLOCKS_IR_VERSION = 21, 10
 def lower_for_tensorrt(
     model: ir.Model, component: Component, target: Target, lowering: Lowering, precision: Precision
 ) -> None:
-    compute_all_experts(model)
+    if gathers_experts(component, target, lowering):
+        compute_chosen_or_all_experts(model)
+    else:
+        compute_all_experts(model)
     if lowering == Lowering.PRIMITIVE or target == Target.TENSORRT:
         split_into_halves(model)
         look_up_words(model)
-    if component.export.quantization:
-        common.RemoveUnusedNodesPass()(model)
+    common.RemoveUnusedNodesPass()(model)
     if lowering == Lowering.PRIMITIVE:
         _check_scores(component, precision)
         _to_primitives(model, component.dimensions.head_dim, precision)
     else:
         use_native_cached_attention(model)
+    find_best_by_groups(model)
+    if precision == Precision.FP16:
+        accumulate_in_fp32(model)
 
 
 def _check_scores(component: Component, precision: Precision) -> None:

@@ -15,7 +15,7 @@ from mmexport.export.lowering.editing import (
 )
 from mmexport.runtime.components import NEW_ROWS
 
-FLOAT, INT32 = ir.DataType.FLOAT, ir.DataType.INT32
+INT32 = ir.DataType.INT32
 _SWAP = [0, 1, 3, 2]
 
 
@@ -58,9 +58,9 @@ def read_cache_only(model: ir.Model, dtype: ir.DataType) -> None:
         # The query heads of one key head become rows, so that the cache is not repeated for each.
         query = edit.scaled(edit.split_heads(query, heads, dim), dim**-0.5, dtype)
         folded = edit("Reshape", query, edit.constant([0, kv_heads, -1, dim]))
-        scores = _wide_matmul(edit, folded, edit("Transpose", keys, perm=_SWAP), dtype)
+        scores = edit("MatMul", folded, edit("Transpose", keys, perm=_SWAP))
         shares = edit("Softmax", edit("Add", scores, bias), axis=-1)
-        attended = _wide_matmul(edit, shares, values, dtype)
+        attended = edit("MatMul", shares, values)
         attended = edit("Reshape", attended, edit.constant([0, heads, -1, dim]))
         if node is nodes[-1]:
             stacked = edit("Concat", *new_rows, axis=0)
@@ -94,15 +94,3 @@ def _bias(edit: Editor, visible: ir.Value, dtype: ir.DataType) -> ir.Value:
     """
     hidden = edit.constant(max(float(dtype.min) / 2, -1e30), dtype)
     return edit("Where", visible, edit.constant(0, dtype), hidden)
-
-
-def _wide_matmul(edit: Editor, left: ir.Value, right: ir.Value, dtype: ir.DataType) -> ir.Value:
-    """Casts around a matmul ask TensorRT to accumulate in fp32, as a decoder's large scores need.
-
-    Attention stays fused only if the result is cast back at once.
-    """
-    if dtype != ir.DataType.FLOAT16:
-        return edit("MatMul", left, right)
-    return edit(
-        "Cast", edit("MatMul", *(edit("Cast", x, to=FLOAT) for x in (left, right))), to=dtype
-    )

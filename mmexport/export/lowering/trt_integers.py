@@ -25,6 +25,12 @@ def split_into_halves(model: ir.Model) -> None:
             edit.replace([_in_halves(edit, x, stored, is_table=node.op_type == "Gemm")])
 
 
+def halves_of(values: Array) -> list[Array]:
+    """The high and the low, each from -8 to 7."""
+    raised = values + np.int8(8)
+    return [raised >> 4, (raised & 15) - 8]
+
+
 def _in_halves(edit: Editor, x: ir.Value, stored: Quantized, is_table: bool) -> ir.Value:
     inputs, outputs = reversed(stored.shape) if is_table else stored.shape
     spare, odd = -inputs % BLOCK, outputs % 2
@@ -32,8 +38,8 @@ def _in_halves(edit: Editor, x: ir.Value, stored: Quantized, is_table: bool) -> 
 
     def halves() -> Array:
         values = array_of(stored.values)
-        raised = np.pad(values.T if is_table else values, ((0, spare), (0, odd))) + np.int8(8)
-        return np.concatenate([raised >> 4, (raised & 15) - 8])
+        padded = np.pad(values.T if is_table else values, ((0, spare), (0, odd)))
+        return np.concatenate(halves_of(padded))
 
     def scales() -> Array:
         low = np.broadcast_to(array_of(stored.scales), (blocks, outputs))
@@ -61,7 +67,8 @@ def look_up_words(model: ir.Model) -> None:
         words = edit("Unsqueeze", edit("Gather", view, ids), edit.constant([3]))
         base, half, digits = edit.constant(256, INT32), edit.constant(128, INT32), []
         for _ in range(4):
-            digits.append(edit("Mod", words, base))
+            # TensorRT 10 divides in fp32. That remainder is off by a multiple of 256, and small.
+            digits.append(edit("Mod", edit("Mod", words, base), base))
             words = edit("Div", edit("Sub", words, digits[-1]), base)
         signed = edit(
             "Sub", edit("Mod", edit("Add", edit("Concat", *digits, axis=3), half), base), half

@@ -11,7 +11,7 @@ from typing import Any
 from mmexport.runtime.errors import MMExportError
 
 CUDA_MODULE = "cuda.bindings.runtime"
-TURING, AMPERE, ORIN, ADA = 75, 80, 87, 89
+TURING, AMPERE, ORIN, ADA, BLACKWELL = 75, 80, 87, 89, 100
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class Gpu:
     capability: int  # 75 for 7.5
     uuid: str
     driver: int
+    memory: int = 0  # bytes
     is_integrated: bool = False  # it shares the host's memory
 
 
@@ -65,7 +66,8 @@ class Cuda:
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        if self._checked("cudaGetDevice")[0] == self.device:
+        """Binds its context, which a new thread lacks even though its GPU counts as number 0."""
+        if int(self._driver_call("cuCtxGetCurrent")[0]) == int(self._context):
             yield
             return
         # Going back by cudaSetDevice would open a context on a GPU that we were not given.
@@ -91,6 +93,7 @@ class Cuda:
             capability=properties.major * 10 + properties.minor,
             uuid=properties.uuid.bytes.hex(),
             driver=self._checked("cudaDriverGetVersion")[0],
+            memory=properties.totalGlobalMem,
             is_integrated=bool(properties.integrated),
         )
 

@@ -2,8 +2,11 @@
 
 import ctypes
 import math
+import weakref
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -13,9 +16,21 @@ from mmexport.runtime.backends.cuda import Cuda
 from mmexport.runtime.backends.memory import Array, Corner, Memory, Tensor
 from mmexport.runtime.errors import MMExportError
 
+LEGACY_STREAM = 1  # the handle of CUDA's stream 0, which is also DLPack's number for it
+SPARE_BLOCKS = 8
+# Written arrays are kept until a wait, and nothing waits for a GPU that runs only early stages.
+_MOST_STAGED, _MOST_STAGED_BYTES = 256, 1 << 28
+
 
 class _Allocation:
     """Owns device memory. cudaFree waits for the device, so work in flight keeps it."""
+
+
+@dataclass(eq=False)
+class Lease:
+    """Owns a block for as long as a recycled tensor lives."""
+
+    readers: set[int] = field(default_factory=set)  # the streams of libraries that it was lent to
 
 
 class CudaMemory(Memory):
@@ -25,8 +40,9 @@ class CudaMemory(Memory):
         self._kinds = cuda.api.cudaMemcpyKind
         self.stream = int(cuda("cudaStreamCreateWithFlags", cuda.api.cudaStreamNonBlocking)[0])
         cuda.release_with(self, "cudaStreamDestroy", self.stream)
-        (self._event,) = cuda("cudaEventCreateWithFlags", cuda.api.cudaEventDisableTiming)
-        cuda.release_with(self, "cudaEventDestroy", self._event)
+        self._event, self._idle_event = self._new_event(), self._new_event()
+        self._staged: list[Array] = []
+        self._spares: deque[tuple[Tensor, set[int]]] = deque(maxlen=SPARE_BLOCKS)
 
     def allocate(self, shape: tuple[int, ...], dtype: DTypeLike) -> Tensor:
         dtype = np.dtype(dtype)
@@ -43,12 +59,28 @@ class CudaMemory(Memory):
         self.zero(tensor)
         return tensor
 
+    def recycle(self, shape: tuple[int, ...], dtype: DTypeLike) -> Tensor:
+        """Keeps the last few blocks, since cudaFree waits for all that any library has queued."""
+        dtype = np.dtype(dtype)
+        size = 1 << (math.prod(shape) * dtype.itemsize - 1).bit_length()
+        block = self._spare(size) or self.allocate((size,), np.uint8)
+        lease = Lease()
+        weakref.finalize(lease, self._spares.append, (block, lease.readers)).atexit = False
+        return replace(block, shape=shape, dtype=dtype, owner=lease)
+
+    def check(self) -> None:
+        """After an illegal address or a failed launch, every call fails until the process ends."""
+        self.cuda("cudaEventQuery", self._idle_event)
+
     def write(self, tensor: Tensor, values: ArrayLike) -> None:
-        # CUDA stages pageable memory before the call returns, so the array may then be dropped.
         array = np.asarray(values, tensor.dtype)
         if array.shape != tensor.shape:
             array = np.broadcast_to(array, tensor.shape)
-        self.upload(tensor, np.ascontiguousarray(array))
+        self.upload(tensor, array := np.ascontiguousarray(array))
+        self._staged.append(array)  # a GPU that shares the host's pages reads them later
+        held = sum(each.nbytes for each in self._staged)
+        if len(self._staged) > _MOST_STAGED or held > _MOST_STAGED_BYTES:
+            self.synchronize()
 
     def read(self, *tensors: Tensor) -> list[Array]:
         arrays = [np.empty(tensor.shape, tensor.dtype) for tensor in tensors]
@@ -97,7 +129,9 @@ class CudaMemory(Memory):
         self._copy(mirror.ctypes.data, tensor.address, tensor, self._kinds.cudaMemcpyDeviceToHost)
 
     def synchronize(self) -> None:
+        staged, self._staged = self._staged, []
         self.cuda("cudaStreamSynchronize", self.stream)
+        staged.clear()
 
     def order(self, earlier: int, later: int, waiter: "CudaMemory | None" = None) -> None:
         """`later`, a stream of the waiter's GPU or ours, waits for what `earlier` holds now."""
@@ -115,6 +149,23 @@ class CudaMemory(Memory):
         finally:
             self.stream = own
             self.order(stream, own)
+
+    def _spare(self, size: int) -> Tensor | None:
+        """One that was lent to any other stream is left to cudaFree: that stream may be gone."""
+        for _ in range(len(self._spares)):  # in turns, since any thread may return one meanwhile
+            block, readers = self._spares.popleft()
+            if block.nbytes == size and readers <= {self.stream, LEGACY_STREAM}:
+                if LEGACY_STREAM in readers:
+                    self.order(LEGACY_STREAM, self.stream)
+                self.zero(block)
+                return block
+            self._spares.append((block, readers))
+        return None
+
+    def _new_event(self) -> Any:
+        (event,) = self.cuda("cudaEventCreateWithFlags", self.cuda.api.cudaEventDisableTiming)
+        self.cuda.release_with(self, "cudaEventDestroy", event)
+        return event
 
     def _copy(self, destination: int, source: int, like: Tensor, kind: Any) -> None:
         self.cuda("cudaMemcpyAsync", destination, source, like.nbytes, kind, self.stream)

@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from mmexport.runtime.backends.cuda_memory import CudaMemory
+from mmexport.runtime.backends.cuda_memory import LEGACY_STREAM, CudaMemory, Lease
 from mmexport.runtime.backends.memory import Array, Memory, Tensor
 from mmexport.runtime.errors import MMExportError
 
 _CPU, _CUDA, _PINNED = 1, 2, 3
-_LEGACY_STREAM = 1  # DLPack's number for CUDA's stream 0
 _CODES = {"int32": 0, "float64": 2, "float32": 2, "float16": 2, "bfloat16": 4, "bool": 6}
 
 
@@ -78,6 +77,8 @@ class Shared:
         if copy or dl_device not in (None, self.__dlpack_device__()):
             raise BufferError("this tensor can only be shared where it is: use numpy() for a copy")
         tensor = self._tensor
+        if isinstance(tensor.owner, Lease):
+            tensor.owner.readers.add(stream or LEGACY_STREAM)
         # numpy makes the capsule and later frees it. Only what numpy cannot say is then changed.
         capsule = _raw_view(
             tensor.address, tensor.shape, tensor.dtype.itemsize, tensor
@@ -99,7 +100,7 @@ def borrow(source: Any, memory: Memory) -> Array | Tensor:
         raise MMExportError(f"the tensor is on another device: move it to {where}the CPU")
     try:
         with gpu.cuda.current() if gpu else nullcontext():  # torch shares from no other GPU
-            capsule = source.__dlpack__(stream=gpu.stream or _LEGACY_STREAM if gpu else None)
+            capsule = source.__dlpack__(stream=gpu.stream or LEGACY_STREAM if gpu else None)
     except (BufferError, RuntimeError) as error:
         raise MMExportError(f"the tensor cannot be shared: {error}") from error
     layout = _Layout.of(_header(capsule))

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from mmexport.runtime.backends.cuda import ADA, TURING, Gpu
 from mmexport.runtime.bundle import Bundle
-from mmexport.runtime.choices import Scheme, Target
+from mmexport.runtime.choices import Precision, Scheme, Target
 from mmexport.runtime.components import Engine
 from mmexport.runtime.errors import MMExportError
 
@@ -13,6 +13,8 @@ from mmexport.runtime.errors import MMExportError
 RTX_CAPABILITIES = (TURING, 80, 86, ADA, 120, 121)
 # How the first release of format 1 recorded them.
 _NAMED_KINDS = {"Turing GPUs": RTX_CAPABILITIES[:1], "Ampere and later GPUs": RTX_CAPABILITIES[1:]}
+# For the variable __LUNOWUD. NVIDIA's LLM runtime turns these off, and calls the second broken.
+FAULTY_FUSIONS = "-peep:fc_h_fusion=off -peep:match_dual_gemm=off"
 
 
 def _listed(capabilities: Iterable[int]) -> str:
@@ -61,6 +63,12 @@ def check_buildable(scheme: Scheme, gpu: Gpu | None) -> None:
             "build the checkpoint without --quantize, or use int8 or int4 with --target cuda"
         )
     check_scheme(scheme, gpu)
+
+
+def unfused_note(precision: Precision) -> str:
+    is_wide = precision == Precision.FP32
+    cause = "fp32 has no such kernel" if is_wide else "the builder has no such kernel for this GPU"
+    return f"attention is not fused, which is slower and takes more memory: {cause}"
 
 
 def check_fit(bundle: Bundle, target: Target, engine: Engine, version: str, gpu: Gpu) -> None:

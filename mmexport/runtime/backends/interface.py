@@ -40,6 +40,8 @@ class Program(ABC):
 class Backend(ABC):
     memory: Memory
     identity: str  # the library and the device: a probe that passed on one says nothing of another
+    remedy = ""  # what to try when its results are wrong
+    compiles_eagerly = False  # for a benchmark: a new shape waits for its own kernels
     rounds_inputs = False  # of quantised weights' matmuls, where the graph does not ask for it
 
     @abstractmethod

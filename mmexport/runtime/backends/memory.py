@@ -73,6 +73,13 @@ class Memory(ABC):
     def allocate(self, shape: tuple[int, ...], dtype: DTypeLike) -> Tensor:
         """Zeros, on the 256-byte alignment that TensorRT requires."""
 
+    def recycle(self, shape: tuple[int, ...], dtype: DTypeLike) -> Tensor:
+        """As `allocate`, for a tensor that lives no longer than a request."""
+        return self.allocate(shape, dtype)
+
+    def check(self) -> None:  # noqa: B027
+        """Raises if the device has failed for good. Any thread may ask."""
+
     @abstractmethod
     def write(self, tensor: Tensor, values: ArrayLike) -> None:
         """Fill `tensor` with `values`, converted to its dtype and broadcast to its shape."""

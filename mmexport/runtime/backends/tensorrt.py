@@ -1,24 +1,32 @@
 """Loads and executes TensorRT and TensorRT-RTX engines."""
 
 import importlib
+import logging
 import mmap
 import weakref
 from collections.abc import Mapping
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from mmexport.runtime.backends.cuda_graph import capture_or_run
 from mmexport.runtime.backends.cuda_memory import CudaMemory
-from mmexport.runtime.backends.engine_fit import check_fit, check_scheme, misfit
+from mmexport.runtime.backends.engine_fit import (
+    FAULTY_FUSIONS,
+    check_fit,
+    check_scheme,
+    misfit,
+    unfused_note,
+)
 from mmexport.runtime.backends.interface import Backend, Execution, Program, Work
 from mmexport.runtime.backends.memory import Tensor
 from mmexport.runtime.backends.tensorrt_contexts import Contexts, RtxContexts
+from mmexport.runtime.backends.tensorrt_log import log_of
 from mmexport.runtime.bundle import Bundle
 from mmexport.runtime.cache_folder import Memo
 from mmexport.runtime.choices import Target
-from mmexport.runtime.components import Component, Stage
+from mmexport.runtime.components import Component, Profile, Stage
 from mmexport.runtime.errors import MMExportError
 
 MODULES = {Target.TENSORRT: "tensorrt", Target.TENSORRT_RTX: "tensorrt_rtx"}
@@ -31,21 +39,32 @@ _DTYPES = {
     "BOOL": "bool",
 }
 
-
-@cache
-def _logger(trt: Any) -> Any:
-    """TensorRT keeps the first that it is given, for the whole process."""
-    return trt.Logger(trt.Logger.WARNING)
+logger = logging.getLogger("mmexport")
 
 
 @cache
 def _runtime(trt: Any, device: int) -> Any:
-    return trt.Runtime(_logger(trt))
+    try:
+        return trt.Runtime(log_of(trt))
+    except (TypeError, RuntimeError) as error:  # the bindings' word for a null pointer
+        failure = log_of(trt).with_cause(f"TensorRT {trt.__version__} cannot start on GPU {device}")
+        raise MMExportError(f"{failure}: mmexport doctor says which install fits") from error
 
 
-def _require(succeeded: bool, stage: Stage, failure: str) -> None:
+def _require(trt: Any, stage: Stage, succeeded: bool, failure: str) -> None:
     if not succeeded:
-        raise MMExportError(f"TensorRT failed in {stage.name}: {failure}")
+        raise MMExportError(f"TensorRT failed in {stage.name}: {log_of(trt).with_cause(failure)}")
+
+
+def _has_few_shapes(profile: Profile) -> bool:
+    """As a tower has whose tiles, or images, are all of one size."""
+    return profile.keys() == {"items"} or "bands" in profile
+
+
+def _destroy(held: list[Any], program: "TensorRTProgram") -> None:
+    """The program keeps the engine alive until its context has gone."""
+    with program.memory.cuda.current():
+        held.clear()
 
 
 class _Scratch:
@@ -68,92 +87,100 @@ class _Scratch:
 class TensorRTExecution(Execution):
     """Has a context of its own: changing a profile is slow, and a capture freezes the shapes."""
 
-    def __init__(
-        self, program: "TensorRTProgram", profile: str, context: Any, captured: bool
-    ) -> None:
-        self._context = context  # first, so that it is destroyed before all that it uses
+    def __init__(self, program: "TensorRTProgram", profile: str, captured: bool) -> None:
         self._program, self._profile, self._captured = program, profile, captured
-        self._stage, self._memory = program.stage, program.memory
-        self._runs = 0
+        self._stage, self._memory, self._require = program.stage, program.memory, program.require
+        self._held = [program.new_context(profile, captured)]  # which nothing else refers to
+        weakref.finalize(self, _destroy, self._held, program).atexit = False
+        self._has_run = False
 
     def bind(self, tensors: Mapping[str, Tensor]) -> None:
-        context, stage = self._context, self._stage
+        (context,), stage = self._held, self._stage
         with self._memory.cuda.current():
             for port in stage.inputs:
                 shape = tensors[port.name].shape
                 failure = f"shape {shape} of {port.name} is outside the {self._profile} profile"
-                _require(context.set_input_shape(port.name, shape), stage, failure)
+                self._require(context.set_input_shape(port.name, shape), failure)
             for port in stage.inputs + stage.outputs:
                 accepted = context.set_tensor_address(port.name, tensors[port.name].address)
-                _require(accepted, stage, f"the address of {port.name} was refused")
+                self._require(accepted, f"the address of {port.name} was refused")
             for port in stage.outputs:
                 # TensorRT sees only an address, and would write past a buffer that is too small.
                 shape, own = tuple(context.get_tensor_shape(port.name)), tensors[port.name].shape
-                _require(shape == own, stage, f"{port.name} has shape {shape}, its buffer {own}")
+                self._require(shape == own, f"{port.name} has shape {shape}, its buffer {own}")
 
     def run(self) -> None:
         with self._memory.cuda.current():
-            queued = self._context.execute_async_v3(self._memory.stream)
-            _require(queued, self._stage, f"the {self._profile} run could not be queued")
-            self._runs += 1
-            # Ever more seldom, as compiling dies down, and never during a capture.
-            if self._runs == 1 or (not self._captured and self._runs.bit_count() == 1):
-                self._program.contexts.save()
+            queued = self._held[0].execute_async_v3(self._memory.stream)
+        self._require(queued, f"the {self._profile} run could not be queued")
+        if not (self._captured and self._has_run):  # which would be the capture itself
+            self._program.contexts.count_run()
+        self._has_run = True
 
     def is_capturable(self) -> bool:
         with self._memory.cuda.current():
-            return self._program.contexts.is_capturable(self._context, self._memory.stream)
+            return self._program.contexts.is_capturable(self._held[0], self._memory.stream)
 
 
 class TensorRTProgram(Program):
     def __init__(
         self,
+        backend: "TensorRTBackend",
         contexts: Contexts,
         scratch: _Scratch,
-        memory: CudaMemory,
-        component: Component,
+        profiles: Mapping[str, Profile],
         stage: Stage,
     ) -> None:
-        self.contexts, self.memory, self.stage = contexts, memory, stage
-        self._scratch = scratch
-        self._profiles = list(component.profiles)
+        self.contexts, self.memory, self.stage = contexts, backend.memory, stage
+        self.require = partial(_require, backend.trt, stage)
+        self._backend, self._scratch, self._profiles = backend, scratch, profiles
+        weakref.finalize(self, contexts.close).atexit = False  # the driver may be gone
+        weakref.finalize(self, contexts.save)  # the later of two is called first
 
     def open(self, profile: str, captured: bool) -> Execution:
-        scratch, index = self._scratch.tensor, self._profiles.index(profile)
+        return TensorRTExecution(self, profile, captured)
+
+    def new_context(self, profile: str, captured: bool) -> Any:
+        scratch, index = self._scratch.tensor, list(self._profiles).index(profile)
+        # A capture would keep the general kernels for good.
+        eager = captured or self._backend.compiles_eagerly
         with self.memory.cuda.current():
-            context = self.contexts.create(captured)
-            _require(context is not None, self.stage, "no execution context could be created")
+            context = self.contexts.create(eager or _has_few_shapes(self._profiles[profile]))
+            self.require(context is not None, "no execution context could be created")
+            # Engines list their layers in detail, and naming each one slows every run.
+            context.nvtx_verbosity = self._backend.trt.ProfilingVerbosity.NONE
             try:
                 selected = context.set_optimization_profile_async(index, self.memory.stream)
             except RuntimeError:  # the bindings raise where the C++ call returns false
                 selected = False
-            _require(selected, self.stage, f"profile {index} could not be selected")
+            self.require(selected, f"profile {index} could not be selected")
             context.set_device_memory(scratch.address, scratch.nbytes)
         self.memory.synchronize()  # the context may be run on a caller's stream
-        return TensorRTExecution(self, profile, context, captured)
+        return context
 
 
 class TensorRTBackend(Backend):
     memory: CudaMemory
+    remedy = f"try a build with __LUNOWUD='{FAULTY_FUSIONS}', which turns off two fusions"
 
     def __init__(self, target: Target, memory: CudaMemory) -> None:
         self._target = target
-        self._trt = importlib.import_module(MODULES[target])
+        self.trt = importlib.import_module(MODULES[target])
         self._gpu = memory.cuda.describe()
         self._scratches: weakref.WeakSet[_Scratch] = weakref.WeakSet()
         self.memory = memory
-        self.identity = f"{target} {self._trt.__version__} on {self._gpu}"
+        self.identity = f"{target} {self.trt.__version__} on {self._gpu}"
 
     def stages_of(self, component: Component) -> tuple[Stage, ...]:
         return component.targets[self._target]
 
     def load(self, bundle: Bundle, component: Component, stage: Stage) -> Program:
-        trt, record = self._trt, stage.engine
+        trt, record, cuda = self.trt, stage.engine, self.memory.cuda
         assert record is not None
         here = (bundle, self._target, record, trt.__version__, self._gpu)
         check_scheme(component.scheme, self._gpu)
         check_fit(*here)
-        with self.memory.cuda.current():
+        with cuda.current():
             # Mapped, since a copy would count twice where host and GPU share their memory.
             with (
                 bundle.file(record.file).open("rb") as file,
@@ -161,14 +188,18 @@ class TensorRTBackend(Backend):
             ):
                 engine = _runtime(trt, self.memory.device).deserialize_cuda_engine(content)
             if engine is None:
-                raise MMExportError(f"{misfit(*here)}, or free GPU memory if the log asks for it")
+                failure = log_of(trt).with_cause(f"TensorRT could not load {record.file}")
+                raise MMExportError(f"{failure}. Unless the GPU is out of memory, {misfit(*here)}")
             self._check_engine(engine, component, stage)
-            contexts = Contexts(trt, engine)
             if self._target == Target.TENSORRT_RTX:
                 kernels = Memo("kernels", record.digest, self._gpu.name, self._gpu.driver)
-                contexts = RtxContexts(trt, engine, kernels)
+                contexts: Contexts = RtxContexts(trt, cuda, engine, kernels)
+            else:
+                contexts = Contexts(trt, cuda, engine)
             scratch = self._scratch_for(engine.device_memory_size_v2)
-        return TensorRTProgram(contexts, scratch, self.memory, component, stage)
+        if record.fused_attention is False and stage.first_layer == 0:
+            logger.warning("the %s's %s", component.name, unfused_note(bundle.manifest.precision))
+        return TensorRTProgram(self, contexts, scratch, component.profiles_of(stage), stage)
 
     def capture(self, work: Work) -> Work:
         return capture_or_run(self.memory, work)
@@ -184,12 +215,12 @@ class TensorRTBackend(Backend):
     def _check_engine(self, engine: Any, component: Component, stage: Stage) -> None:
         names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
         dtypes = {name: _DTYPES.get(engine.get_tensor_dtype(name).name) for name in names}
-        _require(
+        require = partial(_require, self.trt, stage)
+        require(
             dtypes == {name: port.dtype for name, port in stage.ports.items()}
-            and engine.num_optimization_profiles == len(component.profiles),
-            stage,
+            and engine.num_optimization_profiles == len(component.profiles_of(stage)),
             "the engine's tensors or profiles are not the manifest's: rebuild the bundle",
         )
         for name in names:
-            on_device = engine.get_tensor_location(name) == self._trt.TensorLocation.DEVICE
-            _require(on_device, stage, f"the engine expects {name} in host memory")
+            on_device = engine.get_tensor_location(name) == self.trt.TensorLocation.DEVICE
+            require(on_device, f"the engine expects {name} in host memory")

@@ -1,5 +1,6 @@
 """`mmexport serve`: the routes, their metrics, and running them."""
 
+import asyncio
 import logging
 import signal
 import socket
@@ -88,6 +89,10 @@ def create_app(model: LoadedModel, name: str, api_key: str | None, max_body: int
 
     @app.get("/health")
     async def health() -> Response:
+        try:
+            await asyncio.to_thread(model.check_devices)
+        except MMExportError as error:
+            return json_response({"status": "failed", "message": f"{error}: restart"}, 503)
         return json_response({"status": "ok"})
 
     @app.get("/metrics")

@@ -60,6 +60,7 @@ def _load(folder: Path, args: Mapping[str, str]) -> LoadedModel:
     placement = place(bundle.manifest, chosen.tower, chosen.decoder, chosen.devices)
     model = LoadedModel(bundle, placement, True, capacity, elsewhere)
     model.preload(tower=not elsewhere)
+    model.prepare(tower=not elsewhere)
     return model
 
 
