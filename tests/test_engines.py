@@ -7,6 +7,7 @@ import onnx_ir as ir
 import pytest
 import tensorrt_rtx as trt
 
+from mmexport import Pipeline
 from mmexport.export import engines
 from mmexport.export.build import build
 from mmexport.export.limits import WantedLimits
@@ -19,10 +20,11 @@ from mmexport.runtime.choices import Precision, Target
 from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.manifest import Source
 from mmexport.runtime.summary import describe
-from tests import published
+from tests import published, source_model
 from tests.executions import PRECISIONS
 from tests.families import FAMILIES
-from tests.support import copy_of, error_of, mmexport, mmexport_here
+from tests.kernel_lists import check_decoder, kernels_by_profile, window_copies
+from tests.support import ask, copy_of, error_of, mmexport, mmexport_here
 
 RTX = Target.TENSORRT_RTX
 
@@ -67,11 +69,11 @@ def test_every_component_gets_an_engine(bundle, family, precision):
 
 
 @pytest.mark.parametrize(
-    ("model", "layers", "precision"),
-    [("SmolVLM-256M", 4, Precision.FP16), ("Qwen2-VL-2B", 2, Precision.BF16)],
+    ("model", "layers", "precision", "prefill_bytes"),
+    [("SmolVLM-256M", 4, Precision.FP16, 25e6), ("Qwen2-VL-2B", 2, Precision.BF16, 100e6)],
 )
-def test_at_real_widths_weights_are_stored_once_and_decode_memory_is_flat(
-    tmp_path, monkeypatch, model, layers, precision
+def test_at_real_widths_weights_are_stored_once_and_prefill_copies_little(
+    tmp_path, monkeypatch, model, layers, precision, prefill_bytes
 ):
     monkeypatch.setenv("TRT_CACHE_PATH", str(tmp_path / "cache"))
     source = Source(model=str(published.write(model, tmp_path / "checkpoint", layers)))
@@ -83,9 +85,14 @@ def test_at_real_widths_weights_are_stored_once_and_decode_memory_is_flat(
         size = built.file(engine.file).stat().st_size
         assert size < 1.1 * built.file(component.weights).stat().st_size
     assert built.manifest.limits.max_context >= 8192
-    short = rebuilt_with_context(built, 1024)
-    long_decode = engine_of(built.manifest.decoder).activation_bytes["decode"]
-    assert long_decode <= engine_of(short.manifest.decoder).activation_bytes["decode"]
+    decoder = built.manifest.decoder
+    check_decoder(decoder)
+    by_profile = kernels_by_profile(decoder)
+    assert not any(map(window_copies, by_profile["decode/whole"]))
+    for kernels in by_profile.values():  # one thread block runs each row of a top-k
+        widths = [k.operands("Inputs")[0].shape[-1] for k in kernels if "Topk" in k.name]
+        assert 0 < max(widths) <= 8192
+    assert engine_of(decoder).activation_bytes["prefill"] <= prefill_bytes
     shutil.rmtree(tmp_path)
 
 
@@ -99,12 +106,33 @@ def test_without_engines_a_bundle_is_checked_but_says_that_it_cannot_run(checkpo
     assert "has no engines yet" in error_of(mmexport("run", output, "--prompt", "Say."))
 
 
-def test_a_context_too_long_for_the_fused_kernel_builds_and_says_so(bundle, tmp_path):
-    long = rebuilt_with_context(
-        Bundle.open(copy_of(bundle("qwen2_vl", "fp16").folder, tmp_path)), 32768
-    )
-    assert not engine_of(long.manifest.decoder).fused_attention
-    assert "attention is not fused" in describe(long)
+def test_a_long_context_builds_with_fused_attention_and_answers(
+    bundle, checkpoint, tmp_path, request
+):
+    folder = copy_of(bundle("qwen2_vl", "fp16").folder, tmp_path)
+    long = rebuilt_with_context(Bundle.open(folder), 32768)
+    assert engine_of(long.manifest.decoder).fused_attention
+    check_decoder(long.manifest.decoder)
+    attention = {
+        name: {kernel.name[:9] for kernel in kernels if kernel.is_fused_attention}
+        for name, kernels in kernels_by_profile(long.manifest.decoder).items()
+    }
+    assert attention["decode/short"] == {"_gemv_mha"}  # which is made for one row
+    request.getfixturevalue("stand_in_gpu").accept_engines_of(long)
+    pipeline = Pipeline(folder)
+    expected = source_model.answer(checkpoint("qwen2_vl"), ask("Say."), 5).token_ids
+    assert pipeline.generate(ask("Say."), max_new_tokens=5).token_ids == expected
+    runner = pipeline._model.decoder.runner
+    chosen = [runner.profile_for("decode", window=rows) for rows in (16384, 32768)]
+    assert chosen == ["decode/short", "decode"]
+
+
+def test_unfused_attention_is_never_silent(bundle, request, caplog):
+    built = bundle("qwen2_vl", "fp32")
+    assert describe(built).count("attention is not fused") == 2
+    request.getfixturevalue("stand_in_gpu").accept_engines_of(built)
+    Pipeline(built.folder)
+    assert caplog.text.count("attention is not fused") == 2
 
 
 def test_the_parser_reads_attention_as_our_local_function_defines_it(bundle):
@@ -148,6 +176,7 @@ def test_a_graph_that_does_not_parse_gives_the_parsers_message(bundle, tmp_path)
     [
         (-11, "", "died of SIGSEGV"),
         (-9, "", "weights in RAM: raise --stages"),
+        (1, "[E] [defaultAllocator.cpp] Cuda Runtime (out of memory)", "raise --stages"),
         (0, "[W] Profile kMAX values are not self-consistent.", "not self-consistent"),
     ],
 )

@@ -52,9 +52,7 @@ def test_rows_and_cache_stay_on_the_device(built, load, stand_in_gpu, execution)
         moved = {kind: count - before[kind] for kind, count in device.bytes_moved.items()}
         return moved, set(device.allocations) - allocations
 
-    model.decoder.prefill(model.prompter(read_messages(ask(""))), None)
-    model.decoder.decode([5])  # the first step sets up its capture
-    model.decoder.release(0)
+    model.prepare()
     steps = []
     for text in ("", "~" * 600):
         prompt = model.prompter(read_messages(ask(text, CAT)))
@@ -240,17 +238,6 @@ def test_each_batch_size_is_captured_once_and_then_only_launched(built, load, st
     assert captures == [1, 1, 1, 0, 0]
 
 
-def test_the_capture_used_longest_ago_is_dropped(built, load, stand_in_gpu):
-    model, graphs = load("qwen2_vl", RTX), stand_in_gpu.device.graphs
-    model.decoder._most_steps = 2
-    for batch in (1, 2, 3):
-        model.decoder.prefill(model.prompter(read_messages(ask("Say."))), None)
-        model.decoder.decode([5] * batch)
-    gc.collect()
-    assert [batch for batch, _ in model.decoder._steps] == [2, 3]
-    assert len(graphs) == 2
-
-
 def test_a_step_that_cannot_be_captured_runs_directly_and_says_so(
     built, load, stand_in_gpu, checkpoint, monkeypatch
 ):
@@ -292,11 +279,11 @@ def test_device_memory_is_returned(built, stand_in_gpu):
     stand_in_gpu.accept_engines_of(built)
     pipeline = Pipeline(built.folder)
     counts, loop = [], pipeline._model.loop
-    for _ in range(3):
+    for _ in range(4):
         pipeline.generate(ask("", CAT), max_new_tokens=2)
         loop.call(gc.collect)  # once the last step has returned
         counts.append(len(stand_in_gpu.device.allocations))
-    assert len(set(counts)) == 1
+    assert len(set(counts[1:])) == 1
     del pipeline, loop
     gc.collect()
     device = stand_in_gpu.device

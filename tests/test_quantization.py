@@ -133,7 +133,7 @@ def test_large_matmuls_are_rounded_by_rows_alike_with_and_without_vnni(
 @pytest.mark.parametrize(
     ("family", "scheme"), [*(("qwen2_vl", each) for each in TOLERANCES), ("ming_image", "int8")]
 )
-def test_the_primitive_lowering_has_weight_only_matmuls_in_int4_blocks_alone(
+def test_a_primitive_decoder_has_weight_only_matmuls_in_int4_blocks_alone(
     quantized, tmp_path, family, scheme
 ):
     original = quantized(family, scheme)
@@ -141,13 +141,20 @@ def test_the_primitive_lowering_has_weight_only_matmuls_in_int4_blocks_alone(
     built, _ = rebuild(original.folder, tmp_path / "new", options, print)
     for stage in (stage for each in built.manifest.components for stage in each.targets[RTX]):
         assert stage.engine
-        for node in check_published(built.file(stage.graph), opset=21):
-            if node.op_type == "DequantizeLinear" and node.inputs[0].const_value:
-                (matmul,) = node.successors()
-                assert matmul.op_type == "MatMul"
-                if matmul.inputs[0].producer().op_type != "DequantizeLinear":
-                    assert node.inputs[0].dtype == ir.DataType.INT4
-                    assert node.attributes.get_int("block_size") in (64, 128)
+        nodes = check_published(built.file(stage.graph), opset=21)
+        for node in (n for n in nodes if n.op_type == "DequantizeLinear"):
+            if (weight := node.inputs[0]).const_value is None:
+                continue
+            (matmul,) = node.successors()
+            (matmul,) = matmul.successors() if matmul.op_type == "Cast" else [matmul]
+            assert matmul.op_type == "MatMul"
+            source = matmul.inputs[0].producer()
+            source = source.inputs[0].producer() if source.op_type == "Cast" else source
+            if not stage.cache_ports:  # halves would take twice fp16's arithmetic
+                assert weight.dtype != ir.DataType.INT4
+            elif source is None or source.op_type != "DequantizeLinear":
+                assert weight.dtype == ir.DataType.INT4
+                assert node.attributes.get_int("block_size") in (64, 128)
     models = on_cpu(built, RTX), on_cpu(original, RTX)
     prompt = prompt_of(models[0], conversations(family)[1])
     same = 0.01 if scheme in ("int8", "int4") else TOLERANCES[scheme]  # rounded inputs may flip

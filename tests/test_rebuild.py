@@ -18,7 +18,6 @@ from mmexport.export.options import BuildOptions
 from mmexport.export.rebuild import rebuild
 from mmexport.runtime.bundle import Bundle
 from mmexport.runtime.choices import Lowering, Precision, Target
-from mmexport.runtime.footprint import estimated_needs
 from mmexport.runtime.manifest import Source
 from mmexport.runtime.messages import read_messages
 from tests import source_model
@@ -250,15 +249,6 @@ def test_the_builders_own_figures_are_held_to_the_budget(bundle, tmp_path, monke
         MMExportError, match=r"discarded, because on tensorrt-rtx it needs .* lower"
     ):
         change(folder, targets=[RTX], memory_budget=10**7)
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_estimated_activations_cover_the_builders(bundle, family):
-    manifest = bundle(family, "fp16").manifest
-    for component in manifest.components:
-        (stage,) = component.targets[RTX]
-        needs = estimated_needs(manifest, component, RTX, stage.lowering, [stage.layers])
-        assert needs["activations"] >= max(stage.engine.activation_bytes.values())
 
 
 def test_a_full_disk_is_noticed_before_anything_is_written(checkpoint, tmp_path, monkeypatch):

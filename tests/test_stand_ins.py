@@ -81,7 +81,7 @@ def real_docstrings(request, tmp_path):
 
 def test_tensorrt_names_and_signatures_are_real(real_docstrings):
     trt, (read, is_rtx) = tensorrt_runtime, real_docstrings
-    classes = [trt.Logger, trt.Runtime, trt.ICudaEngine, trt.IExecutionContext]
+    classes = [trt.Logger, trt.Runtime, trt.ILogger, trt.ICudaEngine, trt.IExecutionContext]
     owners = [(owner.__name__, owner) for owner in classes] + [*RTX_ONLY.items()] * is_rtx
     members = {
         f"{real}.{name}": member
@@ -89,7 +89,8 @@ def test_tensorrt_names_and_signatures_are_real(real_docstrings):
         for name, member in public_members(owner).items()
     }
     members |= {f"{owner.__name__}.__init__": owner.__init__ for owner in classes[:2]}
-    enums = [trt.DataType, trt.TensorLocation, trt.Strategy] + [trt.Specialization] * is_rtx
+    enums = [trt.DataType, trt.TensorLocation, trt.Strategy, trt.ProfilingVerbosity]
+    enums += [trt.Specialization] * is_rtx
     values = [f"{kind.__name__}.{value.name}" for kind in enums for value in kind]
     docstrings = read([*members, *values, *USED_BY_THE_BUILDER])
     for name, member in members.items():
@@ -129,7 +130,7 @@ def test_the_stand_in_rejects_bad_addresses(load, tensor, offset, message):
     model = load("qwen2_vl", Execution(Target.TENSORRT_RTX, "fp16", "stand-in"))
     model.decoder.prefill(model.prompter(read_messages(ask("Say."))), None)
     (leg,) = model.decoder.last_binding.legs
-    context = leg.executions[0]._context
+    (context,) = leg.executions[0]._held
 
     def misbind_and_run():
         context.set_tensor_address(tensor, context._addresses[tensor] + offset)

@@ -228,11 +228,35 @@ def test_on_a_gpu_tensors_stay_there_and_follow_the_callers_stream(
         assert output.rows.__dlpack_device__() == (2, 1)
         ON_RTX.assert_close(dlpack.borrow(output.rows, caller).read(), rows)
 
-    lent, held = outputs[0].rows.__dlpack__(), len(device.allocations)
+    lent = dlpack.borrow(outputs[0].rows, caller)
     del outputs, output
-    assert len(device.allocations) == held
-    del lent
-    assert len(device.allocations) == held - 1
+    tower(pictures()[::-1])
+    ON_RTX.assert_close(lent.read(), expected.pooler_output[0])
+
+
+@pytest.mark.parametrize(("reader", "is_reused"), [("given", True), (1, True), ("other", False)])
+def test_rows_are_reused_only_after_the_stream_that_borrowed_them(
+    gpu_tower, request, reader, is_reused
+):
+    """cudaFree would wait for the whole GPU, and so for the caller's own work."""
+    tower, image = gpu_tower("qwen2_vl", backend="tensorrt-rtx"), pictures()[0]
+    device, caller, other = (
+        request.getfixturevalue("stand_in_gpu").device,
+        CudaMemory(),
+        CudaMemory(),
+    )
+    stream = {"given": caller.stream, "other": other.stream}.get(reader, reader)
+    (output,) = tower(image, stream=caller.stream)
+    expected, seen = output.rows.numpy(), []
+    address = dlpack._header(capsule := output.rows.__dlpack__(stream=stream)).data
+    rows = device.array_at(address, expected.shape, expected.dtype)
+    device.enqueue(stream, lambda: seen.append(rows.copy()))
+    del output, capsule
+    device.calls.clear()
+    tower(image.rotate(180), stream=caller.stream)
+    assert (device.calls["allocate"], device.calls["free"]) == (0 if is_reused else 1, 0)
+    device.streams[stream].drain()
+    np.testing.assert_array_equal(seen[0], expected)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])

@@ -36,12 +36,19 @@ class Stream:
             self.queue.pop(0)()
 
 
+class Streams(dict):
+    def __missing__(self, handle):
+        """CUDA's legacy stream needs no creating."""
+        assert handle == 1
+        return self.setdefault(handle, Stream(0))
+
+
 class Device:
     """All of a machine's GPUs."""
 
     def __init__(self):
         self.allocations, self.owners, self.pinned = {}, {}, {}
-        self.streams, self.events, self.graphs = {}, {}, {}
+        self.streams, self.events, self.graphs = Streams(), {}, {}
         self.bytes_moved, self.calls = dict.fromkeys(Kind, 0), Counter()
         self.names, self.compute_capability = ["Stand-in GPU"] * 3, (8, 9)
         self.uuid = uuid.uuid4().bytes

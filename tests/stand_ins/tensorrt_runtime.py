@@ -208,7 +208,7 @@ class IExecutionContext(OnOneGpu):
             for name, dtype in graph.dtypes.items()
         }
         self._check_aliasing(arrays)
-        self._device.enqueue(stream_handle, partial(_compute, graph, arrays))
+        self._device.enqueue(stream_handle, partial(_compute, graph, arrays, self._axis_sizes()))
         return True
 
     def _axis_sizes(self):
@@ -233,10 +233,10 @@ class IExecutionContext(OnOneGpu):
                 assert not overlap, f"{output} overlaps {other}"
 
 
-def _compute(graph, arrays):
+def _compute(graph, arrays, sizes):
     if "past_lengths" in arrays:
         past = arrays["past_lengths"].max()
-        end = past + arrays["angles"].shape[1]
+        end = past + sizes["sequence"]
         for cache in graph.aliases.values():
             assert end <= arrays[cache].shape[2], "rows past the cache's end are dropped silently"
         if "cache_rows" in arrays:

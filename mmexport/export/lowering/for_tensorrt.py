@@ -8,7 +8,11 @@ from mmexport.export.lowering.dense_experts import compute_all_experts
 from mmexport.export.lowering.editing import nodes_of
 from mmexport.export.lowering.primitive_attention import expand_attention, read_cache_only
 from mmexport.export.lowering.primitive_layers import expand_norms, expand_rotations
-from mmexport.export.lowering.trt_arithmetic import accumulate_in_fp32, find_best_by_groups
+from mmexport.export.lowering.trt_arithmetic import (
+    accumulate_in_fp32,
+    add_biases_in_fp32,
+    find_best_by_groups,
+)
 from mmexport.export.lowering.trt_attention import use_native_cached_attention
 from mmexport.export.lowering.trt_experts import compute_chosen_or_all_experts
 from mmexport.export.lowering.trt_integers import look_up_words, split_into_halves
@@ -30,13 +34,16 @@ def lower_for_tensorrt(
         compute_chosen_or_all_experts(model)
     else:
         compute_all_experts(model)
-    if lowering == Lowering.PRIMITIVE or target == Target.TENSORRT:
+    dtype = ir.DataType.from_numpy(np.dtype(precision.dtype))
+    if not component.cache_ports:  # halves double the arithmetic, which is what limits a tower
+        add_biases_in_fp32(model, dtype)
+    elif lowering == Lowering.PRIMITIVE or target == Target.TENSORRT:
         split_into_halves(model)
         look_up_words(model)
     common.RemoveUnusedNodesPass()(model)
     if lowering == Lowering.PRIMITIVE:
         _check_scores(component, precision)
-        _to_primitives(model, component.dimensions.head_dim, precision)
+        _to_primitives(model, component.dimensions.head_dim, dtype)
     else:
         use_native_cached_attention(model)
     find_best_by_groups(model)
@@ -52,8 +59,7 @@ def _check_scores(component: Component, precision: Precision) -> None:
         )
 
 
-def _to_primitives(model: ir.Model, head_dim: int, precision: Precision) -> None:
-    dtype = ir.DataType.from_numpy(np.dtype(precision.dtype))
+def _to_primitives(model: ir.Model, head_dim: int, dtype: ir.DataType) -> None:
     expand_norms(model)
     expand_rotations(model, head_dim)
     expand_attention(model, head_dim, dtype)

@@ -24,6 +24,22 @@ def accumulate_in_fp32(model: ir.Model) -> None:
             edit.replace([edit("Cast", product, to=ir.DataType.FLOAT16)])
 
 
+def add_biases_in_fp32(model: ir.Model, dtype: ir.DataType) -> None:
+    """Those of quantised weights.
+
+    Or the builder joins the matmul to a GELU or a Split behind it, and then restores the whole
+    weight in every run.
+    """
+    for node in nodes_of(model, "Add"):
+        product, bias = inputs_of(node)
+        matmul = product.producer()
+        is_biased = matmul and matmul.op_type == "MatMul" and bias.is_initializer()
+        if matmul and is_biased and Quantized.behind(matmul.inputs[1]) and bias.dtype == dtype:
+            edit = Editor(node)
+            total = edit("Add", *(edit("Cast", each, to=FLOAT) for each in (product, bias)))
+            edit.replace([edit("Cast", total, to=dtype)])
+
+
 def _is_fp32(value: ir.Value) -> bool:
     node = value.producer()
     if node is not None and node.op_type == "Cast":

@@ -1,4 +1,4 @@
-"""8-bit weights for TensorRT, whose only documented weight-only form is a matmul on INT4 blocks.
+"""A decoder's 8-bit weights for TensorRT, which documents weight-only matmuls for INT4 alone.
 
 Left as they are, it could store them at 16 bits.
 """
@@ -64,17 +64,22 @@ def look_up_words(model: ir.Model) -> None:
             continue
         edit, (rows, width) = Editor(node), stored.shape
         view = seen_as(edit, stored.values, INT32, (rows, width // 4))
-        words = edit("Unsqueeze", edit("Gather", view, ids), edit.constant([3]))
-        base, half, digits = edit.constant(256, INT32), edit.constant(128, INT32), []
-        for _ in range(4):
-            # TensorRT 10 divides in fp32. That remainder is off by a multiple of 256, and small.
-            digits.append(edit("Mod", edit("Mod", words, base), base))
-            words = edit("Div", edit("Sub", words, digits[-1]), base)
-        signed = edit(
-            "Sub", edit("Mod", edit("Add", edit("Concat", *digits, axis=3), half), base), half
-        )
+        words = edit("Gather", view, ids)
+        wide, base, half = (edit.constant(each, INT32) for each in (1 << 16, 256, 128))
+        # TensorRT 10 divides in fp32, so the first remainder is small, but off by whole divisors.
+        # A longer chain of them takes the builder minutes.
+        pairs = _digits(edit, words, edit("Mod", edit("Mod", words, wide), wide), wide, 3)
+        digits = _digits(edit, pairs, edit("Mod", pairs, base), base, 4)
+        signed = edit("Sub", edit("Mod", edit("Add", digits, half), base), half)
         levels = edit(
             "Cast", edit("Reshape", signed, edit.constant([0, 0, width])), to=stored.scales.dtype
         )
         own = edit("Gather", inputs_of(producer_of(table))[1], ids)
         edit.replace([edit("Mul", levels, edit("Unsqueeze", own, edit.constant([2])))])
+
+
+def _digits(edit: Editor, x: ir.Value, low: ir.Value, base: ir.Value, axis: int) -> ir.Value:
+    """The low and the high, along a new last axis. This quotient is exact in fp32."""
+    high = edit("Div", edit("Sub", x, low), base)
+    both = (edit("Unsqueeze", each, edit.constant([axis])) for each in (low, high))
+    return edit("Concat", *both, axis=axis)
