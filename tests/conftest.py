@@ -1,6 +1,8 @@
 """Each checkpoint and bundle is made once, by the first test of any worker that asks for it."""
 
 import gc
+import io
+import logging
 import os
 import pickle
 import shutil
@@ -176,6 +178,15 @@ def quantized(checkpoint, samples, once):
         return Bundle.open(once(key, lambda new: build(source, new, options, print)))
 
     return get
+
+
+@pytest.fixture
+def logged():
+    """What the product has logged. pytest's own capture is off."""
+    logger, handler = logging.getLogger("mmexport"), logging.StreamHandler(text := io.StringIO())
+    logger.addHandler(handler)
+    yield text.getvalue
+    logger.removeHandler(handler)
 
 
 @pytest.fixture

@@ -127,12 +127,12 @@ def test_a_long_context_builds_with_fused_attention_and_answers(
     assert chosen == ["decode/short", "decode"]
 
 
-def test_unfused_attention_is_never_silent(bundle, request, caplog):
+def test_unfused_attention_is_never_silent(bundle, request, logged):
     built = bundle("qwen2_vl", "fp32")
     assert describe(built).count("attention is not fused") == 2
     request.getfixturevalue("stand_in_gpu").accept_engines_of(built)
     Pipeline(built.folder)
-    assert caplog.text.count("attention is not fused") == 2
+    assert logged().count("attention is not fused") == 2
 
 
 def test_the_parser_reads_attention_as_our_local_function_defines_it(bundle):

@@ -1,7 +1,6 @@
 """A GPU that serves for long: what it compiles and when, what it keeps, and what it reports."""
 
 import gc
-import logging
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -186,10 +185,10 @@ def test_health_fails_once_the_gpu_has_failed_for_good(load, stand_in_gpu):
     assert "cudaErrorIllegalAddress" in response.json()["message"]
 
 
-def test_tensorrts_log_goes_into_the_error_and_not_to_stdout(built, stand_in_gpu, capsys, caplog):
-    with pytest.raises(MMExportError, match="magic tag differs"), caplog.at_level(logging.WARNING):
+def test_tensorrts_log_goes_into_the_error_and_not_to_stdout(built, stand_in_gpu, capsys, logged):
+    with pytest.raises(MMExportError, match="magic tag differs"):
         Pipeline(built.folder)
-    assert "magic tag differs" in caplog.text
+    assert "magic tag differs" in logged()
     assert not capsys.readouterr().out
 
 
