@@ -91,6 +91,7 @@ def test_a_lone_request_gets_kernels_that_were_timed_for_it(folder, gpu, checkpo
     built = build_for(TENSORRT, folder, limits=WantedLimits(2048, max_batch=16))
     (stage,) = built.manifest.decoder.targets[TENSORRT]
     assert stage.engine.weights_bytes < 1.1 * built.manifest.decoder.dimensions.weights_bytes
+    gpu.accept_engines_of(built)
     pipeline = Pipeline(folder)
     expected = source_model.answer(checkpoint("qwen2_vl"), ask("Say."), 5).token_ids
     assert pipeline.generate(ask("Say."), max_new_tokens=5).token_ids == expected

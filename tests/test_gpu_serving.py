@@ -107,13 +107,15 @@ def test_a_leg_that_cannot_be_captured_still_runs_before_a_later_ones_warm_up(
     model = load("qwen2_vl", RTX._replace(variant="staged"))
     assert len({stage.backend for stage in model.decoder.runner.stages}) == 2
     monkeypatch.setattr(TensorRTExecution, "is_capturable", lambda self: self._stage.first_layer)
-    messages = ask("Describe the picture.")
-    tokens, expected = logits_of(checkpoint, messages, 2)
-    model.decoder.prefill(prompt_of(model, messages), None)
-    before = model.decoder.cache.slots(0, 1, 1).tensors(1)["past_key.2"].read()[:, :, 0]
-    RTX.assert_close([model.decoder.decode([each])[0].logits() for each in tokens], expected)
-    after = model.decoder.cache.slots(0, 1, 1).tensors(1)["past_key.2"].read()[:, :, 0]
-    np.testing.assert_array_equal(after, before)
+    conversations = ask("Say."), with_length(model, 600)
+    for messages in conversations:
+        model.decoder.prefill(prompt_of(model, messages), None)
+    keys = model.decoder.cache.slots(1, 1, 1).tensors(1)["past_key.2"]
+    before = keys.read()[:, :, :600]
+    tokens, expected = zip(*(logits_of(checkpoint, each, 1) for each in conversations), strict=True)
+    logits = [each.logits() for each in model.decoder.decode([token for (token,) in tokens])]
+    np.testing.assert_array_equal(keys.read()[:, :, :600], before)
+    RTX.assert_close(logits, np.concatenate(expected))
 
 
 def general_kernels_used(folder, device):
@@ -172,8 +174,10 @@ def test_where_the_gpu_reads_host_pages_a_written_array_outlives_the_call(device
     tensors = [memory.allocate((64,), np.float32) for _ in range(300)]
     for number, tensor in enumerate(tensors):
         tensor.fill(number)  # through an array whose memory the next would take
-    assert len(memory._staged) < len(tensors)
     assert [set(tensor.read()) for tensor in tensors] == [{number} for number in range(300)]
+    for tensor in tensors:
+        tensor.fill(0)
+    assert len(memory._staged) < len(tensors)  # though nothing else waits for this GPU
 
 
 def test_health_fails_once_the_gpu_has_failed_for_good(load, stand_in_gpu):
