@@ -25,7 +25,8 @@ def folder(bundle, tmp_path):
 
 
 @pytest.fixture
-def gpu(folder, stand_in_gpu, tmp_path):
+def gpu(folder, stand_in_gpu, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRT_CACHE_PATH", str(tmp_path / "cache"))
     stand_in_gpu.install_tensorrt("11.1.0", tmp_path)
     return stand_in_gpu
 

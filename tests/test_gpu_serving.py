@@ -88,7 +88,10 @@ def test_a_padded_row_spoils_neither_a_prefill_under_way_nor_a_free_slot(load, c
     decoder.prefill(prompt_of(model, short), None)
     chunks = decoder.prefill_chunks(prompt_of(model, long), None, 1, 0)
     assert next(chunks) is None
+    keys = decoder.cache.slots(1, 1, 1).tensors(0)["past_key.0"]
+    before = keys.read()[:, :, :512]
     (first,) = decoder.decode(own[:1])
+    np.testing.assert_array_equal(keys.read()[:, :, :512], before)
     RTX.assert_close(first.logits(), expected[0])
     assert next(chunks).finite
     logits = [each.logits() for each in decoder.decode([own[1], tokens[0]])]

@@ -75,7 +75,11 @@ def check_fit(bundle: Bundle, target: Target, engine: Engine, version: str, gpu:
     if reason := unsupported_reason(target, gpu):
         raise MMExportError(f"{target} cannot run here: {reason}")
     if engine.builder_version != version or not _suits(target, engine, gpu):
-        raise misfit(bundle, target, engine, version, gpu)
+        raise MMExportError(
+            f"{bundle.folder / engine.file} was built by {target} {engine.builder_version} for "
+            f"{engine.gpu}, and cannot be loaded by {version} on {gpu.name} (SM{gpu.capability}): "
+            f"rebuild it here with {bundle.rebuild_command(target)}"
+        )
 
 
 def _suits(target: Target, engine: Engine, gpu: Gpu) -> bool:
@@ -83,11 +87,3 @@ def _suits(target: Target, engine: Engine, gpu: Gpu) -> bool:
         return engine.gpu == gpu_kind(target, gpu)
     listed = map(int, re.findall(r"SM(\d+)", engine.gpu))
     return gpu.capability in _NAMED_KINDS.get(engine.gpu, listed)
-
-
-def misfit(bundle: Bundle, target: Target, engine: Engine, version: str, gpu: Gpu) -> MMExportError:
-    return MMExportError(
-        f"{bundle.folder / engine.file} was built by {target} {engine.builder_version} for "
-        f"{engine.gpu}, and cannot be loaded by {version} on {gpu.name} (SM{gpu.capability}): "
-        f"rebuild it here with {bundle.rebuild_command(target)}"
-    )

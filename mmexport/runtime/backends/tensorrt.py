@@ -16,7 +16,6 @@ from mmexport.runtime.backends.engine_fit import (
     FAULTY_FUSIONS,
     check_fit,
     check_scheme,
-    misfit,
     unfused_note,
 )
 from mmexport.runtime.backends.interface import Backend, Execution, Program, Work
@@ -177,9 +176,8 @@ class TensorRTBackend(Backend):
     def load(self, bundle: Bundle, component: Component, stage: Stage) -> Program:
         trt, record, cuda = self.trt, stage.engine, self.memory.cuda
         assert record is not None
-        here = (bundle, self._target, record, trt.__version__, self._gpu)
         check_scheme(component.scheme, self._gpu)
-        check_fit(*here)
+        check_fit(bundle, self._target, record, trt.__version__, self._gpu)
         with cuda.current():
             # Mapped, since a copy would count twice where host and GPU share their memory.
             with (
@@ -188,8 +186,11 @@ class TensorRTBackend(Backend):
             ):
                 engine = _runtime(trt, self.memory.device).deserialize_cuda_engine(content)
             if engine is None:
-                failure = log_of(trt).with_cause(f"TensorRT could not load {record.file}")
-                raise MMExportError(f"{failure}. Unless the GPU is out of memory, {misfit(*here)}")
+                failure = log_of(trt).with_cause(f"{bundle.folder / record.file} cannot be loaded")
+                raise MMExportError(
+                    f"{failure}: free the GPU's memory if that ran out, or else rebuild it here "
+                    f"with {bundle.rebuild_command(self._target)}"
+                )
             self._check_engine(engine, component, stage)
             if self._target == Target.TENSORRT_RTX:
                 kernels = Memo("kernels", record.digest, self._gpu.name, self._gpu.driver)
