@@ -18,13 +18,19 @@ from mmexport.calibration.study import Study
 from mmexport.export.limits import WantedLimits, with_images_within, with_limits
 from mmexport.export.options import Progress, WantedQuantization
 from mmexport.export.planning import SourceModel
-from mmexport.export.quantized_weights import input_changes, write_quantized, write_restored
+from mmexport.export.quantized_weights import (
+    input_changes,
+    restored_precision,
+    write_quantized,
+    write_restored,
+)
 from mmexport.export.sample import request_or_sample
 from mmexport.export.staging import Workspace
 from mmexport.export.verify import executable_target
 from mmexport.export.weights import WeightStore
 from mmexport.graphs.blocks import Step, weights_of
 from mmexport.graphs.torch_backend import Modules, TorchBackend
+from mmexport.graphs.torch_execution import torch_dtype
 from mmexport.graphs.widening import check_fixable, is_hot, widened
 from mmexport.runtime.bundle import Bundle
 from mmexport.runtime.cache_folder import key_of
@@ -108,7 +114,7 @@ class Calibration:
     def disk_bytes(self) -> int:
         """Activations, the unquantised weights, and the quantised ones at a byte each."""
         weights = [w for steps in self._steps.values() for w in set(weights_of(steps))]
-        size = self._floats["tower"].dtype.itemsize + 1
+        size = torch_dtype(restored_precision(self._manifest.precision).dtype).itemsize + 1
         return size * sum(math.prod(w.shape) for w in weights) + self._study.disk_bytes
 
     def write(self, component: Component, path: Path) -> Written:

@@ -15,6 +15,7 @@ from mmexport.export.qdq import FACTORS, INPUT_SCALE, SCALES
 from mmexport.export.weights import WeightStore
 from mmexport.graphs.blocks import Step, Weight, weights_of
 from mmexport.graphs.torch_backend import PIECE, InputChanges, WeightReader
+from mmexport.runtime.choices import Precision
 
 _TYPES: dict[Kind, ir.DataType] = {
     "int8": ir.DataType.INT8,
@@ -50,9 +51,14 @@ def _write(store: WeightStore, name: str, encoded: Encoded) -> None:
         store.add(f"{name}/{part}", tensor.shape, [tensor.cpu().to(store.dtype)])
 
 
+def restored_precision(precision: Precision) -> Precision:
+    """A bf16 graph is checked in fp32, where a level times its scale is not rounded."""
+    return Precision.FP32 if precision == Precision.BF16 else precision
+
+
 def write_restored(quantized: WeightStore, steps: Sequence[Step], folder: Path) -> WeightStore:
     """From the bytes that were stored, so that what torch computes reflects them."""
-    store = WeightStore(folder / quantized.path.name, quantized.precision)
+    store = WeightStore(folder / quantized.path.name, restored_precision(quantized.precision))
     for weight in dict.fromkeys(weights_of(steps)):
         store.add(weight.name, weight.shape, _restored(quantized, weight, store.dtype))
     return store
@@ -61,7 +67,7 @@ def write_restored(quantized: WeightStore, steps: Sequence[Step], folder: Path) 
 def _restored(store: WeightStore, weight: Weight, dtype: torch.dtype) -> Iterator[Tensor]:
     stored = store.tensors[weight.name]
     if (kind := _KINDS.get(stored.dtype)) is None:
-        yield store.read(weight)
+        yield store.read(weight).to(dtype)
         return
     values, shape = store.raw(weight.name).view(torch.int8), stored.shape.numpy()
     if kind == "int4":
