@@ -10,7 +10,7 @@ import pytest
 
 from mmexport.export.kernels import is_attention_fused
 from mmexport.export.lowering.editing import Editor
-from mmexport.export.lowering.trt_arithmetic import find_best_by_groups
+from mmexport.export.lowering.top_k import find_best_by_groups
 from mmexport.export.lowering.trt_integers import look_up_words
 from mmexport.runtime.footprint import estimated_needs
 from tests.families import FAMILIES

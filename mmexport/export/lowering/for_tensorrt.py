@@ -8,11 +8,8 @@ from mmexport.export.lowering.dense_experts import compute_all_experts
 from mmexport.export.lowering.editing import nodes_of
 from mmexport.export.lowering.primitive_attention import expand_attention, read_cache_only
 from mmexport.export.lowering.primitive_layers import expand_norms, expand_rotations
-from mmexport.export.lowering.trt_arithmetic import (
-    accumulate_in_fp32,
-    add_biases_in_fp32,
-    find_best_by_groups,
-)
+from mmexport.export.lowering.top_k import find_best_by_groups
+from mmexport.export.lowering.trt_arithmetic import accumulate_in_fp32, add_biases_in_fp32
 from mmexport.export.lowering.trt_attention import use_native_cached_attention
 from mmexport.export.lowering.trt_experts import compute_chosen_or_all_experts
 from mmexport.export.lowering.trt_integers import look_up_words, split_into_halves

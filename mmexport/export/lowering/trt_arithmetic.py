@@ -1,6 +1,4 @@
-"""Matmuls and top-k, in the forms that TensorRT computes accurately and on the whole GPU."""
-
-import math
+"""Matmuls, in the form that TensorRT computes accurately."""
 
 import onnx_ir as ir
 
@@ -8,7 +6,6 @@ from mmexport.export.lowering.editing import Editor, inputs_of, nodes_of
 from mmexport.export.lowering.stored import Quantized
 
 FLOAT = ir.DataType.FLOAT
-GROUP = 128  # scores that are first reduced to their best
 
 
 def accumulate_in_fp32(model: ir.Model) -> None:
@@ -53,36 +50,3 @@ def _has_integer_input(matmul: ir.Node) -> bool:
     is_rounded = source is not None and source.op_type == "DequantizeLinear"
     stored = Quantized.behind(inputs_of(matmul)[1])
     return is_rounded and stored is not None and stored.values.dtype == ir.DataType.INT8
-
-
-def find_best_by_groups(model: ir.Model) -> None:
-    """One thread block runs each row of a TopK, so it gets only the groups with the highest maxima.
-
-    The k best scores lie in the k best groups.
-    """
-    for node in nodes_of(model, "TopK"):
-        scores, k = inputs_of(node)
-        if not scores.is_graph_output():  # a router's, which are few
-            continue
-        size, count = _last_size(scores), _last_size(node.outputs[0])
-        groups = math.ceil(size / GROUP)
-        if groups <= 2 * count:
-            continue
-        edit = Editor(node)
-        if spare := groups * GROUP - size:
-            lowest = edit.constant(FLOAT.min, FLOAT)
-            scores = edit("Pad", scores, edit.constant([0, spare]), lowest, edit.constant([-1]))
-        grouped = edit("Reshape", scores, edit.constant([0, groups, GROUP]))
-        maxima = edit("ReduceMax", grouped, edit.constant([2]), keepdims=0)
-        _, best = edit.add("TopK", [maxima, k], 2)
-        starts = edit("Unsqueeze", edit("Mul", best, edit.constant(GROUP)), edit.constant([2]))
-        ids = edit("Flatten", edit("Add", starts, edit.constant(range(GROUP))), axis=1)
-        values, places = edit.add("TopK", [edit("GatherElements", scores, ids, axis=1), k], 2)
-        edit.replace([values, edit("GatherElements", ids, places, axis=1)])
-
-
-def _last_size(value: ir.Value) -> int:
-    assert value.shape is not None
-    size = value.shape[-1]
-    assert isinstance(size, int)
-    return size
