@@ -15,6 +15,8 @@ ENGINE_OVER_WEIGHTS = 1.06
 # Tensors of a layer's width that are alive beside its widest one, fitted to TensorRT-RTX's figures.
 _LIVE_WIDTHS = 9
 _BASE_ACTIVATIONS = 28 * 10**6
+# The CUDA provider fuses less, and its arena grows by powers of two: 1.6 to 2.9 times was seen.
+_CUDA_ARENA = 3
 
 Needs = dict[str, int]  # bytes by purpose
 
@@ -55,13 +57,14 @@ def estimated_needs(
     if lowering == Lowering.PRIMITIVE:
         new_rows = largest_sizes(profile) | {"context": largest_sizes(profile).get("sequence", 0)}
         buffers += sum(_nbytes(port, port.shape_at(new_rows)) for port in component.cache_ports)
-    fuses = manifest.precision != Precision.FP32 or target == Target.CPU
+    fuses = manifest.precision != Precision.FP32 or not target.has_engines
     weights = sum(map(sizes.bytes_of, stages))
+    activations = _BASE_ACTIVATIONS + itemsize * _live_values(component, profile, fuses)
     return {
         "weights": round(weights * (ENGINE_OVER_WEIGHTS if target.has_engines else 1)),
         "KV cache": cache if component.name == "decoder" else 0,  # which decoders share
         "buffers": buffers,
-        "activations": _BASE_ACTIVATIONS + itemsize * _live_values(component, profile, fuses),
+        "activations": activations * (_CUDA_ARENA if target == Target.CUDA else 1),
     }
 
 
