@@ -167,12 +167,13 @@ def samples(once):
 
 @pytest.fixture(scope="session")
 def quantized(checkpoint, samples, once):
-    """In fp16, it has every target and engines. In fp32, it is for the CPU."""
+    """fp16 has every target that takes the scheme. fp32 is for `cpu`, and bf16 for `cuda`."""
 
     def get(name, scheme, precision="fp16"):
         wanted = WantedQuantization(Scheme(scheme), calibration=samples(name))
         limits = WantedLimits(MAX_CONTEXT, max_batch=1 if "ming_image" in name else 3)
-        targets = [Target.CPU, *[Target.CUDA, Target.TENSORRT_RTX] * (precision == "fp16")]
+        every = [Target.CPU, *[Target.CUDA] * (scheme != "fp8"), Target.TENSORRT_RTX]
+        targets = {"fp32": [Target.CPU], "fp16": every, "bf16": [Target.CUDA]}[precision]
         options = BuildOptions(targets, Precision(precision), limits, quantization=wanted)
         source, key = Source(model=str(checkpoint(name))), f"{name}-{scheme}-{precision}"
         return Bundle.open(once(key, lambda new: build(source, new, options, print)))

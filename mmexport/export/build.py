@@ -14,6 +14,7 @@ from mmexport.export.planning import plan_manifest, read_source
 from mmexport.export.recipes import Recipes, plan_recipes
 from mmexport.export.staging import check_destination, staged
 from mmexport.export.targets import (
+    check_cuda,
     check_devices,
     check_precision,
     check_schemes,
@@ -46,13 +47,12 @@ def build(
         model.text.check_places_media()
     check_devices(wanted, devices, options.engines)
     stored = model.checkpoint.precision
-    precision = settle_precision(
-        wanted.all, options.precision, stored, devices[0], quantization.quantizes
-    )
+    precision = settle_precision(wanted.all, options.precision, stored, devices[0])
     manifest = plan_manifest(model, precision, options.limits, options.only_tower, quantization)
     manifest = manifest.model_copy(update={"devices": devices})
     schemes = {each.name: quantization.scheme_of(each.name) for each in manifest.components}
-    check_schemes(schemes, wanted, precision, devices[0], options.engines)
+    check_schemes(schemes, wanted, devices[0], options.engines)
+    check_cuda(manifest, schemes, wanted)
     _check_applicable(quantization, manifest, schemes)
     note_large_images(manifest, progress)
     recipes = plan_recipes(manifest, wanted, options, progress)

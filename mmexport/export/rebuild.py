@@ -14,6 +14,7 @@ from mmexport.export.recipes import plan_recipes
 from mmexport.export.staging import check_destination, copy_users_files, staged
 from mmexport.export.targets import (
     Wanted,
+    check_cuda,
     check_devices,
     check_precision,
     check_schemes,
@@ -45,6 +46,7 @@ def rebuild(
         note_large_images(manifest, progress)
         wanted = _targets(manifest, options, progress)
         check_devices(wanted, manifest.devices, options.engines)
+        check_cuda(manifest, {each.name: each.scheme for each in manifest.components}, wanted)
         recipes = plan_recipes(manifest, wanted, options, progress)
         check_budget(manifest, recipes, wanted, options.memory_budget)
         _carry_over(earlier, manifest, workspace.bundle, in_place)
@@ -80,7 +82,7 @@ def _targets(manifest: Manifest, options: BuildOptions, progress: Progress) -> W
     named = named_targets(options, only_tower=not manifest.decoders)
     check_precision(named.all, manifest.precision)
     schemes = {each.name: each.scheme for each in manifest.components}
-    check_schemes(schemes, named, manifest.precision, manifest.devices[0], options.engines)
+    check_schemes(schemes, named, manifest.devices[0], options.engines)
     is_bare = not (options.targets or options.tower_backend or options.decoder_backend)
     tower, decoder = named.tower, named.decoder
     if is_bare or (options.tower_stages and not tower):

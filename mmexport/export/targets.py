@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from mmexport.export.options import BuildOptions
-from mmexport.runtime.backends import cuda
+from mmexport.runtime.backends import cuda, ort_cuda_fit
 from mmexport.runtime.backends.engine_fit import check_buildable, gpu_kind
 from mmexport.runtime.backends.selection import (
     first_usable,
@@ -17,7 +17,7 @@ from mmexport.runtime.backends.tensorrt import MODULES
 from mmexport.runtime.choices import Lowering, Precision, Scheme, Target
 from mmexport.runtime.choosing import ENGINE_TARGETS, wants_tensorrt_tower
 from mmexport.runtime.errors import MMExportError
-from mmexport.runtime.manifest import version_numbers
+from mmexport.runtime.manifest import Manifest, version_numbers
 
 OLDEST_TENSORRT = (10, 3)
 # The first versions whose TRT_Attention takes the lengths of a cache as we give them.
@@ -93,11 +93,7 @@ def largest_tensor(target: Target) -> float:
 
 
 def settle_precision(
-    targets: Sequence[Target],
-    wanted: Precision | None,
-    stored: Precision,
-    device: int = 0,
-    quantizes: bool = False,
+    targets: Sequence[Target], wanted: Precision | None, stored: Precision, device: int = 0
 ) -> Precision:
     if wanted is not None:
         return wanted
@@ -106,7 +102,7 @@ def settle_precision(
     gpu = cuda.find_gpu(device)
     # Orin has the instructions, but NVIDIA lists no bf16 for it in TensorRT 10.3.
     lacks_bf16 = gpu is not None and (gpu.capability < cuda.AMPERE or gpu.capability == cuda.ORIN)
-    lacks_bf16 |= quantizes and Target.CUDA in targets
+    lacks_bf16 |= Target.CUDA in targets and _cuda_lacks_bf16()
     return Precision.FP16 if stored == Precision.BF16 and lacks_bf16 else stored
 
 
@@ -132,17 +128,42 @@ def check_devices(wanted: Wanted, devices: Sequence[int], engines: bool) -> None
 
 
 def check_schemes(
-    schemes: Mapping[str, Scheme], wanted: Wanted, precision: Precision, device: int, engines: bool
+    schemes: Mapping[str, Scheme], wanted: Wanted, device: int, engines: bool
 ) -> None:
     """`schemes` is by component."""
     for name, scheme in schemes.items():
         targets = wanted.tower if name == "tower" else wanted.decoder
-        if scheme != Scheme.NONE and Target.CUDA in targets and precision == Precision.BF16:
+        if scheme == Scheme.FP8 and Target.CUDA in targets:
             raise MMExportError(
-                "the cuda target cannot restore quantised weights to bf16: use --dtype fp16"
+                f"the {name} is fp8, which the cuda target would restore in every run and so run "
+                "slower than fp16: use --quantize int8 or int4, or --target tensorrt or "
+                "tensorrt-rtx"
             )
         if engines and any(t.has_engines and not unusable_reason(t) for t in targets):
             check_buildable(scheme, cuda.find_gpu(device))
+
+
+def check_cuda(manifest: Manifest, schemes: Mapping[str, Scheme], wanted: Wanted) -> None:
+    """If the target runs here, the build will load it, and so needs this machine to suit it."""
+    precision, version = manifest.precision, _cuda_version()
+    gpu = cuda.find_gpu(manifest.devices[0]) if version else None
+    for component in manifest.components:
+        if Target.CUDA not in (wanted.tower if component is manifest.tower else wanted.decoder):
+            continue
+        scheme = schemes[component.name]
+        if reason := ort_cuda_fit.unbuildable_reason(component, scheme, precision, gpu, version):
+            raise MMExportError(f"the {component.name} cannot be built for cuda, because {reason}")
+
+
+def _cuda_version() -> str | None:
+    """ONNX Runtime's, if the cuda target runs here."""
+    if unusable_reason(Target.CUDA):
+        return None
+    return str(importlib.import_module("onnxruntime").__version__)
+
+
+def _cuda_lacks_bf16() -> bool:
+    return (version := _cuda_version()) is not None and ort_cuda_fit.lacks_bf16(version)
 
 
 def _tensorrt_target(engines: bool) -> Target:

@@ -34,9 +34,11 @@ class StandInGpu:
             monkeypatch.setitem(sys.modules, name, module)
         real = onnxruntime.InferenceSession
 
-        def session(model, options, providers):
+        def session(model, options, providers, disabled_optimizers=(), enable_fallback=1):
             if providers[0][0] == "CPUExecutionProvider":
                 return real(model, options, providers=providers)
+            if onnxruntime.__version__.startswith("1.23"):
+                assert "GroupQueryAttentionFusion" in disabled_optimizers, "it aborts the process"
             return ort_cuda.InferenceSession(self.device, model, options, providers)
 
         monkeypatch.setattr(onnxruntime, "InferenceSession", session)

@@ -2,6 +2,7 @@
 
 import onnx_ir as ir
 
+from mmexport.runtime.components import CACHE_ROWS
 from tests.stand_ins.graph import Graph
 
 
@@ -15,7 +16,7 @@ class IOBinding:
     def bind_input(self, name, device_type, device_id, element_type, shape, buffer_ptr):
         assert name in self._graph.inputs
         self._bind(name, device_type, device_id, element_type, shape, buffer_ptr)
-        if self._graph.dtypes[name] == "int32":
+        if self._graph.dtypes[name] == "int32" and CACHE_ROWS not in self._graph.inputs:
             # An input whose consumer is placed on the CPU is copied now, without waiting for ours.
             self._on_cpu[name] = self._device.array_at(*self._bound[name]).copy()
 
@@ -50,7 +51,15 @@ class InferenceSession:
     def io_binding(self):
         return IOBinding(self._graph, self._device, self._gpu)
 
-    def run_with_iobinding(self, iobinding):
+    def run_with_iobinding(self, iobinding, run_options=None):
         arrays = iobinding._arrays()
         self._device.enqueue(self._stream, lambda: self._graph.compute_into(arrays))
-        self._device.streams[self._stream].drain()  # a run ends by waiting for its stream
+        if _ends_by_waiting(run_options):
+            self._device.streams[self._stream].drain()
+
+
+def _ends_by_waiting(run_options):
+    try:
+        return run_options.get_run_config_entry("disable_synchronize_execution_providers") != "1"
+    except (AttributeError, RuntimeError):  # there are no options, or not this one
+        return True

@@ -1,9 +1,11 @@
 """Routed experts as ONNX Runtime's MoE, which computes only those that were chosen."""
 
-import numpy as np
+from typing import Any
+
 import onnx_ir as ir
 
 from mmexport.export.lowering.editing import Editor, inputs_of, nodes_of
+from mmexport.export.lowering.ort_integers import unsigned
 from mmexport.export.lowering.stored import Quantized, array_of, derived
 from mmexport.runtime.backends.memory import Array
 from mmexport.runtime.quality import BLOCK
@@ -32,15 +34,22 @@ def fuse_experts(model: ir.Model) -> None:
             f"com.microsoft::{op}",
             *(x, edit("Flatten", edit("Log", weights), axis=2), *matrices),
             **options,
-            k=node.attributes.get_int("chosen"),
-            normalize_routing_weights=1,
-            activation_type="swiglu",
-            swiglu_fusion=1,
-            activation_alpha=1.0,
-            activation_beta=0.0,
+            **routing_of(node),
         )
         scaled = edit("Mul", mixed, edit("ReduceSum", weights, edit.constant([-1])))
         edit.replace([edit("Cast", scaled, to=dtype)])
+
+
+def routing_of(routed_experts: ir.Node) -> dict[str, Any]:
+    """The attributes that MoE and QMoE share."""
+    return {
+        "k": routed_experts.attributes.get_int("chosen"),
+        "normalize_routing_weights": 1,
+        "activation_type": "swiglu",
+        "swiglu_fusion": 1,
+        "activation_alpha": 1.0,
+        "activation_beta": 0.0,
+    }
 
 
 def _packed(edit: Editor, stack: Quantized) -> tuple[ir.Value, ir.Value]:
@@ -48,8 +57,7 @@ def _packed(edit: Editor, stack: Quantized) -> tuple[ir.Value, ir.Value]:
     (count, inputs, outputs), bits = stack.shape, stack.values.dtype.bitwidth
 
     def values() -> Array:
-        levels = array_of(stack.values).swapaxes(1, 2).view(np.uint8) + np.uint8(1 << bits - 1)
-        return levels if bits == 8 else levels[..., 0::2] | levels[..., 1::2] << 4
+        return unsigned(array_of(stack.values).swapaxes(1, 2), bits)
 
     blocks = (inputs // BLOCK,) if bits == 4 else ()
     return (

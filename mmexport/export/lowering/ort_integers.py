@@ -3,15 +3,23 @@
 It turns DequantizeLinear and MatMul into MatMulNBits by itself, as it loads a graph.
 """
 
+import numpy as np
 import onnx_ir as ir
 
 from mmexport.export.lowering.editing import Editor, inputs_of, nodes_of, producer_of
 from mmexport.export.lowering.stored import Quantized, seen_as
+from mmexport.runtime.backends.memory import Array
 
 FLOAT, INT8, UINT8 = ir.DataType.FLOAT, ir.DataType.INT8, ir.DataType.UINT8
 _SMALL_MATRIX = 1 << 21
 _INTEGER_MATMUL = "com.microsoft::MatMulIntegerToFloat"
 _QUANTIZE = "com.microsoft::QuantizeLinear"  # ONNX Runtime 1.23 lacks that of opset 23
+
+
+def unsigned(levels: Array, bits: int) -> Array:
+    """Signed levels, offset by half their range and packed along the last axis."""
+    raised = levels.view(np.uint8) + np.uint8(1 << bits - 1)
+    return raised if bits == 8 else raised[..., 0::2] | raised[..., 1::2] << 4
 
 
 def restore_only_rows_in_use(model: ir.Model) -> None:
@@ -40,8 +48,13 @@ def round_small_matmuls_in_kernels(model: ir.Model) -> None:
 
     MatMulNBits then rounds the input, more finely, but is slower for many rows.
     """
+    drop_input_rounding(model, below=_SMALL_MATRIX)
+
+
+def drop_input_rounding(model: ir.Model, below: float) -> None:
+    """w8a8's matmuls of fewer weights than that become weight-only."""
     for node in nodes_of(model, "MatMul"):
-        if (stored := _with_rounded_input(node)) and stored.values.size < _SMALL_MATRIX:
+        if (stored := _with_rounded_input(node)) and stored.values.size < below:
             x, weight = inputs_of(node)
             for _ in ("DequantizeLinear", "QuantizeLinear", "Div"):
                 x = inputs_of(producer_of(x))[0]
@@ -77,9 +90,9 @@ def fuse_integer_matmuls(model: ir.Model) -> None:
         levels, is_exact = edit(_QUANTIZE, x, scale, zero), is_exact or _try_signed(edit)
         raw = seen_as(edit, stored.values, UINT8, stored.shape)
         fast = edit(_INTEGER_MATMUL, levels, signed, scale, scales, zero)
-        unsigned = edit("BitwiseXor", raw, zero)
-        safe = edit(_INTEGER_MATMUL, levels, unsigned, scale, scales, zero, zero)
-        y = edit("If", is_exact, then_branch=_branch(fast), else_branch=_branch(unsigned, safe))
+        offset = edit("BitwiseXor", raw, zero)
+        safe = edit(_INTEGER_MATMUL, levels, offset, scale, scales, zero, zero)
+        y = edit("If", is_exact, then_branch=_branch(fast), else_branch=_branch(offset, safe))
         edit.replace([y if dtype == FLOAT else edit("Cast", y, to=dtype)])
 
 

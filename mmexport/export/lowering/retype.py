@@ -1,14 +1,22 @@
-"""bf16 to fp32, changing types and nothing else: ONNX Runtime's CPU provider has no bf16 maths."""
+"""bf16 to fp32, changing types and nothing else, where ONNX Runtime has no bf16 kernel."""
 
 import onnx_ir as ir
 
-from mmexport.export.lowering.editing import Editor
+from mmexport.export.lowering.editing import Editor, nodes_of
 
 BF16, FP32 = ir.DataType.BFLOAT16, ir.DataType.FLOAT
 
 
+def pad_in_fp32(model: ir.Model) -> None:
+    """In a bf16 graph. Triton's ONNX Runtime, 1.28, has no such Pad on any provider."""
+    for node in nodes_of(model, "Pad"):
+        edit, (x, *others) = Editor(node), node.inputs
+        padded = edit("Pad", edit("Cast", x, to=FP32), *others, **node.attributes)
+        edit.replace([edit("Cast", padded, to=BF16)])
+
+
 def widen_bf16(model: ir.Model) -> None:
-    """Weights stay bf16 in their file, and are cast where they are used."""
+    """For the CPU provider. Weights stay bf16 in their file, and are cast where they are used."""
     graph = model.graph
     for value in graph.inputs:
         if value.dtype == BF16:

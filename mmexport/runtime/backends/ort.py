@@ -1,4 +1,4 @@
-"""ONNX Runtime with IO binding. `cpu` and `cuda` differ only in provider and memory."""
+"""ONNX Runtime with IO binding. What only the CUDA provider needs is in `ort_cuda.py`."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -10,8 +10,9 @@ from typing import Any
 import onnxruntime as ort
 
 from mmexport.runtime.backends.cuda_memory import CudaMemory
-from mmexport.runtime.backends.interface import Backend, Execution, Program
+from mmexport.runtime.backends.interface import Backend, Execution, Program, Work
 from mmexport.runtime.backends.memory import HOST, Memory, Tensor
+from mmexport.runtime.backends.ort_cuda import CudaProvider, RunMode
 from mmexport.runtime.bundle import Bundle
 from mmexport.runtime.choices import Target
 from mmexport.runtime.components import Component, Port, Stage
@@ -20,6 +21,7 @@ from mmexport.runtime.media.threads import compute_threads, usable_cores
 
 # ONNX's own type numbers, since ONNX Runtime knows no numpy type for bfloat16.
 _ELEMENT_TYPES = {"float32": 1, "int32": 6, "bool": 9, "float16": 10, "bfloat16": 16}
+_CPU_SETTINGS: dict[str, Any] = {"providers": [("CPUExecutionProvider", {})]}
 
 
 def attach(bind: Any, name: str, tensor: Tensor) -> None:
@@ -43,11 +45,19 @@ def _check_is_beside(weights: Path, graph: Path) -> None:
         )
 
 
+def _explain(error: Exception, cuda: CudaProvider | None) -> str:
+    return cuda.explain(error) if cuda else str(error)
+
+
 class OrtExecution(Execution):
-    def __init__(self, session: Any, memory: Memory, stage: Stage) -> None:
+    def __init__(
+        self, session: Any, memory: Memory, stage: Stage, cuda: CudaProvider | None, captured: bool
+    ) -> None:
         self._session = session
         self._memory = memory
         self._stage = stage
+        self._cuda = cuda
+        self._mode = cuda.run_mode(stage, captured) if cuda else RunMode()
         self._binding = session.io_binding()
         self._fresh_inputs = [port for port in stage.inputs if not port.is_cache]
 
@@ -59,17 +69,19 @@ class OrtExecution(Execution):
 
     def run(self) -> None:
         with _on_device(self._memory):
-            if isinstance(self._memory, CudaMemory):
-                # ONNX Runtime moves small integer ops to the CPU, and copies their inputs there
-                # when they are bound. So they are bound again, once their values have arrived.
-                # That wait is also why these runs cannot be captured.
+            if self._mode.waits_first:
+                # An input that a node on the CPU reads is copied there when it is bound, so it is
+                # bound again once its values have arrived. They may also be on a caller's stream.
                 self._memory.synchronize()
                 self._attach(self._binding.bind_input, self._fresh_inputs)
             try:
-                self._session.run_with_iobinding(self._binding)
+                self._session.run_with_iobinding(self._binding, self._mode.options)
             except Exception as error:  # ONNX Runtime's errors share no narrower base
-                name = self._stage.name
-                raise MMExportError(f"ONNX Runtime failed in {name}: {error}") from error
+                name, cause = self._stage.name, _explain(error, self._cuda)
+                raise MMExportError(f"ONNX Runtime failed in {name}: {cause}") from error
+
+    def is_capturable(self) -> bool:
+        return self._mode.is_capturable
 
     def _attach(self, bind: Any, ports: Iterable[Port]) -> None:
         for port in ports:
@@ -77,11 +89,13 @@ class OrtExecution(Execution):
 
 
 class OrtProgram(Program):
-    def __init__(self, session: Any, memory: Memory, stage: Stage) -> None:
-        self._session, self._memory, self._stage = session, memory, stage
+    def __init__(
+        self, session: Any, memory: Memory, stage: Stage, cuda: CudaProvider | None = None
+    ) -> None:
+        self._session, self._memory, self._stage, self._cuda = session, memory, stage, cuda
 
     def open(self, profile: str, captured: bool) -> Execution:
-        return OrtExecution(self._session, self._memory, self._stage)
+        return OrtExecution(self._session, self._memory, self._stage, self._cuda, captured)
 
 
 class OrtBackend(Backend):
@@ -92,21 +106,16 @@ class OrtBackend(Backend):
         self.memory = memory
         self.rounds_inputs = target == Target.CPU
         self.identity = f"onnxruntime {ort.__version__}"
-        self._providers: list[tuple[str, dict[str, str]]] = [("CPUExecutionProvider", {})]
-        if isinstance(memory, CudaMemory):
-            ort.preload_dlls()  # finds CUDA and cuDNN where pip installs them
-            self.identity += f" on {memory.cuda.describe()}"
-            settings = {
-                "device_id": str(memory.device),
-                "user_compute_stream": str(memory.stream),
-                "use_tf32": "0",  # which would quietly round fp32 matmuls to 10 bits
-            }
-            self._providers.insert(0, ("CUDAExecutionProvider", settings))
+        self._cuda = CudaProvider(memory) if isinstance(memory, CudaMemory) else None
+        if self._cuda:
+            self.identity += f" on {self._cuda.gpu}"
 
     def stages_of(self, component: Component) -> tuple[Stage, ...]:
         return component.targets[self.target]
 
     def load(self, bundle: Bundle, component: Component, stage: Stage) -> Program:
+        if self._cuda:
+            self._cuda.check(bundle, component, stage)
         graph = bundle.file(stage.graph)
         weights = list(filter(None, (component.weights, stage.own_weights)))
         for name in weights:
@@ -117,18 +126,23 @@ class OrtBackend(Backend):
                 session = self.open_session(bundle, component, graph, str(graph))
             finally:
                 list(hashed)
-        return OrtProgram(session, self.memory, stage)
+        return OrtProgram(session, self.memory, stage, self._cuda)
+
+    def capture(self, work: Work) -> Work:
+        return self._cuda.capture(work) if self._cuda else work
 
     def open_session(
         self, bundle: Bundle, component: Component, graph: Path, model: str | bytes
     ) -> Any:
         options = self.session_options(bundle, component)
+        settings = self._cuda.session_settings() if self._cuda else _CPU_SETTINGS
         try:
             with _on_device(self.memory):
-                session = ort.InferenceSession(model, options, providers=self._providers)
+                session = ort.InferenceSession(model, options, **settings)
         except Exception as error:
-            raise MMExportError(f"ONNX Runtime cannot load {graph}: {error}") from error
-        provider = self._providers[0][0]
+            cause = _explain(error, self._cuda)
+            raise MMExportError(f"ONNX Runtime cannot load {graph}: {cause}") from error
+        provider = settings["providers"][0][0]
         if session.get_providers()[0] != provider:
             raise MMExportError(f"ONNX Runtime could not start {provider}: its log above says why")
         return session
@@ -145,4 +159,6 @@ class OrtBackend(Backend):
         options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", accuracy)
         block = bundle.manifest.kernel_block(component, component.scheme)
         options.add_session_config_entry("session.qdq_matmulnbits_block_size", str(block))
+        if self._cuda:
+            self._cuda.configure(options, component)
         return options
