@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 TRITON := .venv/triton
+ORT_GPU := .venv/onnxruntime-gpu
 MODEL := HuggingFaceTB/SmolVLM-256M-Instruct
 BUNDLE := bundles/smolvlm
 PHOTO = $(shell $(BIN)/python -c "import skimage; print(skimage.data_dir)")/chelsea.png
@@ -17,7 +18,7 @@ demo: $(BUNDLE)/manifest.json
 test:
 	$(MAKE) --jobs 2 lint pytest
 
-pytest: $(TRITON)/.installed
+pytest: $(TRITON)/.installed $(ORT_GPU)/.installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2
 
 lint: $(INSTALLED)
@@ -38,4 +39,9 @@ $(INSTALLED): pyproject.toml
 # A real tritonserver, and the numpy that its Python backend needs.
 $(TRITON)/.installed: $(INSTALLED)
 	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $(TRITON) nvidia-pytriton==0.7.0 numpy==1.26.4
+	touch $@
+
+# The real CUDA provider, which the tests run over stand-in CUDA libraries.
+$(ORT_GPU)/.installed: $(INSTALLED)
+	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $(ORT_GPU) onnxruntime-gpu==1.32.0
 	touch $@
