@@ -167,9 +167,7 @@ def test_an_engine_from_elsewhere_gives_both_sides_and_the_command(
     builder = built.manifest.tower.targets[RTX.target][0].engine.builder_version
     sys.modules["tensorrt_rtx"].__version__ = version or builder
     stand_in_gpu.device.compute_capability = capability
-    message = (
-        f"{builder} for SM80, SM86, .*SM121.*{here}.*build '.*' --target tensorrt-rtx$"
-    )
+    message = f"{builder} for SM80, SM86, .*SM121.*{here}.*build '.*' --target tensorrt-rtx$"
     with pytest.raises(MMExportError, match=message):
         Pipeline(built.folder)
 

@@ -111,6 +111,7 @@ def test_doctor_lists_gpus_and_says_what_is_missing(stand_in_gpu, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorrt", None)
     text = "\n".join(diagnosis())
     assert "2: Stand-in GPU, SM89" in text
+    assert "extras that fit GPU 0: tensorrt, tensorrt-rtx, cuda\n" in text
     assert "cpu: runs" in text
     assert re.search(r"tensorrt-rtx [\d.]+: runs; builds engines", text)
     assert re.search(r"tensorrt: cannot run: .* -m pip install 'mmexport\[tensorrt\]'", text)

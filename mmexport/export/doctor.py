@@ -9,8 +9,13 @@ from importlib.util import find_spec
 
 from mmexport import __version__
 from mmexport.export.targets import builder_version, unbuildable_reason
-from mmexport.runtime.backends.cuda import CUDA_MODULE, Cuda, missing_gpu_reason
-from mmexport.runtime.backends.selection import missing_library_reason, unusable_reason
+from mmexport.runtime.backends import extras
+from mmexport.runtime.backends.cuda import Cuda, find_gpu, missing_gpu_reason
+from mmexport.runtime.backends.selection import (
+    hopeless_reason,
+    missing_library_reason,
+    unusable_reason,
+)
 from mmexport.runtime.cache_folder import engine_cache_root
 from mmexport.runtime.choices import Target
 from mmexport.runtime.errors import install_hint
@@ -38,23 +43,27 @@ def diagnosis() -> Iterator[str]:
 
 
 def _versions() -> Iterator[str]:
-    for name in _LIBRARIES:
+    engines = (extras.installed_distributions(target) for target in Target if target.has_engines)
+    for name in (*_LIBRARIES, *(name for each in engines for name in each if "-libs" in name)):
         with suppress(PackageNotFoundError):
             yield f"{name} {version(name)}"
 
 
 def _gpus() -> Iterator[str]:
-    try:
-        reason = missing_gpu_reason()
-    except ImportError:
-        reason = f"not looked for, since {CUDA_MODULE} comes only with a GPU backend"
-    if reason:
-        yield reason
+    if find_gpu():
+        gpus = [Cuda(device).describe() for device in range(Cuda(0)("cudaGetDeviceCount")[0])]
+    elif not (gpus := extras.driver_gpus()):
+        try:
+            yield str(missing_gpu_reason())
+        except ImportError:
+            yield "no NVIDIA GPU"
         return
-    for device in range(Cuda(0)("cudaGetDeviceCount")[0]):
-        gpu = Cuda(device).describe()
-        driver = f"{gpu.driver // 1000}.{gpu.driver % 1000 // 10}"
-        yield f"{device}: {gpu.name}, SM{gpu.capability}, with a driver for CUDA {driver}"
+    for device, gpu in enumerate(gpus):
+        driver = extras.driver_text(gpu)
+        yield f"{device}: {gpu.name}, SM{gpu.capability}, with a driver for {driver}"
+    possible = [t for t in Target if t != Target.CPU and not hopeless_reason(t, gpus[0])]
+    fitting = [extras.fitting_extra(target, gpus[0]) for target in possible]
+    yield f"extras that fit GPU 0: {', '.join(fitting) or 'none'}"
 
 
 def _backends() -> Iterator[str]:

@@ -2,39 +2,123 @@
 
 import importlib
 from collections.abc import Sequence
+from pathlib import Path
 
-from mmexport.runtime.backends import cuda, tensorrt
+from mmexport.runtime.backends import cuda, extras, tensorrt
+from mmexport.runtime.backends.cuda import TURING, Gpu
 from mmexport.runtime.backends.cuda_memory import CudaMemory
 from mmexport.runtime.backends.engine_fit import unsupported_reason
+from mmexport.runtime.backends.fat_binary import capabilities_if_unfit
 from mmexport.runtime.backends.interface import Backend
 from mmexport.runtime.backends.memory import HOST
 from mmexport.runtime.choices import Target
 from mmexport.runtime.errors import MMExportError, install_hint
+from mmexport.runtime.manifest import version_numbers
+
+_VOLTA = 70
+_OLDEST_CUDA = min(extras.FIRST_DRIVERS)
 
 
 def missing_library_reason(target: Target) -> str | None:
-    modules = [tensorrt.MODULES.get(target, "onnxruntime")]
-    if target != Target.CPU:
-        modules.append(cuda.CUDA_MODULE)
-    for module in modules:
+    library = tensorrt.MODULES.get(target, "onnxruntime")
+    for module in [library] if target == Target.CPU else [library, cuda.CUDA_MODULE]:
         try:
             importlib.import_module(module)
         except ImportError as error:
-            return f"{error}: {install_hint(target.value)}"
+            return f"{error}: {_hint(target, replaces=module == library or _is_cpu_build(target))}"
     return None
 
 
 def unusable_reason(target: Target) -> str | None:
     """Why `target` cannot run here, or None if it can."""
-    if (reason := missing_library_reason(target)) or target == Target.CPU:
+    if target == Target.CPU:
+        return missing_library_reason(target)
+    if (gpu := extras.machine_gpu()) is None:
+        return missing_library_reason(target) or cuda.missing_gpu_reason()
+    return (
+        hopeless_reason(target, gpu)
+        or missing_library_reason(target)
+        or _misfit_reason(target, gpu)
+        or _bindings_reason(target, gpu)
+    )
+
+
+def hopeless_reason(target: Target, gpu: Gpu) -> str | None:
+    """Why no extra would make a GPU target run."""
+    if gpu.driver < 1000 * _OLDEST_CUDA:
+        return (
+            f"the driver is for {extras.driver_text(gpu)}, and CUDA {_OLDEST_CUDA} is the least: "
+            f"update it to {extras.FIRST_DRIVERS[_OLDEST_CUDA]} or later, or use --target cpu"
+        )
+    if target.has_engines and gpu.capability < TURING and not _keeps_volta(target, gpu):
+        return (
+            f"{gpu.name} is SM{gpu.capability}, and engines need SM{TURING} or later: "
+            "use --target cuda or cpu"
+        )
+    return unsupported_reason(target, gpu)
+
+
+def _keeps_volta(target: Target, gpu: Gpu) -> bool:
+    """TensorRT did until 10.5, which an extra no longer installs."""
+    if target != Target.TENSORRT or gpu.capability < _VOLTA or missing_library_reason(target):
+        return False
+    return version_numbers(importlib.import_module("tensorrt").__version__) < (10, 5)
+
+
+def _hint(target: Target, replaces: bool) -> str:
+    return extras.reinstall_hint(target) if replaces else install_hint(extras.fitting_extra(target))
+
+
+def _is_cpu_build(target: Target) -> bool:
+    if target != Target.CUDA:
+        return False
+    providers = importlib.import_module("onnxruntime").get_available_providers()
+    return "CUDAExecutionProvider" not in providers
+
+
+def _too_new(library: str, major: int, gpu: Gpu, hint: str) -> str:
+    series = extras.FIRST_DRIVERS.get(major)
+    return (
+        f"{library} is for CUDA {major}, and the driver for {extras.driver_text(gpu)}: "
+        f"update the driver{f' to {series} or later' if series else ''}, or {hint}"
+    )
+
+
+def _misfit_reason(target: Target, gpu: Gpu) -> str | None:
+    """Bindings for CUDA 12 find the GPU even if the library beside them cannot use it."""
+    if _is_cpu_build(target):
+        return f"onnxruntime is the CPU build: {extras.reinstall_hint(target, gpu)}"
+    library = "onnxruntime-gpu" if target == Target.CUDA else str(target)
+    if (major := extras.installed_cuda(target)) > gpu.driver // 1000:
+        return _too_new(f"the installed {library}", major, gpu, extras.reinstall_hint(target, gpu))
+    return _missing_code_reason(gpu, major) if target == Target.CUDA else None
+
+
+def _missing_code_reason(gpu: Gpu, major: int) -> str | None:
+    """The provider would load, and fail at its first kernel."""
+    runtime = importlib.import_module("onnxruntime")
+    provider = next(Path(runtime.__path__[0]).glob("capi/*onnxruntime_providers_cuda.*"), None)
+    if not provider or not (compiled := capabilities_if_unfit(provider, gpu.capability)):
+        return None
+    engines = [each for each in Target if each.has_engines and not hopeless_reason(each, gpu)]
+    remedy = f"use --target {' or '.join([*engines, Target.CPU])}"
+    if extras.fitting_extra(Target.CUDA, gpu) != extras.extra_for(Target.CUDA, major):
+        remedy += f", or {extras.reinstall_hint(Target.CUDA, gpu)}"
+    return (
+        f"{gpu.name} is SM{gpu.capability}, and onnxruntime-gpu {runtime.__version__} has code "
+        f"only for {', '.join(f'SM{each}' for each in compiled)}: {remedy}"
+    )
+
+
+def _bindings_reason(target: Target, gpu: Gpu) -> str | None:
+    """The driver has a GPU, which the bindings may still not see."""
+    if (reason := cuda.missing_gpu_reason()) is None:
+        return None
+    major = int(importlib.import_module("cuda.bindings").__version__.partition(".")[0])
+    if major <= gpu.driver // 1000:
         return reason
-    if reason := cuda.missing_gpu_reason():
-        return reason
-    if target == Target.CUDA:
-        providers = importlib.import_module("onnxruntime").get_available_providers()
-        if "CUDAExecutionProvider" not in providers:
-            return f"onnxruntime is the CPU build: uninstall it and {install_hint('cuda')}"
-    return unsupported_reason(target, cuda.Cuda(0).describe())
+    hint = install_hint(extras.fitting_extra(target, gpu))
+    return _too_new("the installed cuda-bindings", major, gpu, hint)
 
 
 def first_usable(targets: Sequence[Target]) -> Target:
