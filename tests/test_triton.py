@@ -5,6 +5,7 @@ import queue
 import re
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -289,6 +290,25 @@ def test_one_of_two_models_is_upgraded_and_rolled_back(server, bundle, checkpoin
     load(server, "chat")
     assert answer("chat") == answer("vision") == ("1", old)
     assert (server.repository / "chat" / "2" / "model.py").is_file()
+
+
+def test_a_polling_server_loads_a_version_once(bundle, tmp_path):
+    def loads_after_a_poll():
+        """A poll takes in all that has changed, and only then looks again."""
+        for _ in range(2):
+            name = f"marker{len(list(repository.iterdir()))}"
+            add_python_model(SimpleNamespace(repository=tmp_path), name, _ECHO)
+            (tmp_path / name).rename(repository / name)
+            wait_until(lambda name=name: f"successfully loaded '{name}'" in log.read_text())
+        return log.read_text().count('"loading: chat:')
+
+    repository, log = tmp_path / "models", tmp_path / "triton.log"
+    add(repository, "chat", bundle("qwen2_vl").folder, "--target", "cpu")
+    options = "--model-control-mode=poll", "--repository-poll-secs=1"
+    with triton_server(repository, tmp_path, *options) as server:
+        assert generate(server, "chat", text_input="Hi", parameters={"max_tokens": 1})[0] == 200
+        assert loads_after_a_poll() == 1
+    assert not list(repository.glob("chat/**/*.pyc"))
 
 
 @pytest.mark.parametrize("family", ["idefics3", "qwen2_5_vl"])

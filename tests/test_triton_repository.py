@@ -1,12 +1,14 @@
 """What `mmexport triton` writes, against Triton's schema and the graphs' real tensors."""
 
 import shlex
+from collections import defaultdict
 from pathlib import Path
 
 import onnx
 import pytest
 from google.protobuf import text_format
 from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 from tritonclient.grpc import model_config_pb2 as schema
 
 from mmexport.export.triton import repository
@@ -33,6 +35,16 @@ def config_of(model):
 
 def tree(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def installed_by(dockerfile, python="3.12"):
+    """Each package's versions."""
+    (install,) = (line for line in dockerfile.replace("\\\n", "").splitlines() if "pip" in line)
+    versions = defaultdict(SpecifierSet)
+    for each in map(Requirement, shlex.split(install)[6:]):
+        if not each.marker or each.marker.evaluate({"python_version": python}):
+            versions[each.name] &= each.specifier
+    return dict(versions)
 
 
 def as_tensorrt(built, tmp_path, version):
@@ -91,10 +103,12 @@ def test_the_container_matches_the_engines(bundle, tmp_path, version, release, i
     dockerfile = Path(shlex.split(build)[-1]).read_text()
     assert f"ARG RELEASE={release}\n" in dockerfile
     assert any("no container is known" in line for line in said) != is_known
-    (install,) = (line for line in dockerfile.replace("\\\n", "").splitlines() if "pip" in line)
-    wanted = list(map(Requirement, shlex.split(install)[6:]))
-    assert Requirement(f"tensorrt=={version}") in wanted
-    names = {each.name for each in wanted}
+    wanted, is_for_12 = installed_by(dockerfile), release == "24.08"
+    assert wanted["tensorrt-cu12" if is_for_12 else "tensorrt"] == f"=={version}"
+    assert list(wanted["cuda-bindings"].filter(["12.9", "13.5"])) == [
+        "12.9" if is_for_12 else "13.5"
+    ]
+    names = set(wanted)
     assert {"av", "tokenizers", "cuda-bindings"} <= names
     assert not names & {"torch", "onnx", "onnxruntime", "mmexport", "pytest"}
     assert {"--gpus=all", f"--volume={tmp_path}/a b/models:/models:ro"} <= set(shlex.split(run))
@@ -185,3 +199,45 @@ def test_another_model_leaves_the_container_fit_for_the_first(bundle, tmp_path):
     _, run = add(bundle("idefics3"), tmp_path, "other", native=True, target="cpu")
     assert "ARG RELEASE=25.10\n" in (tmp_path / "models" / "Dockerfile").read_text()
     assert "--gpus=all" in run
+
+
+@pytest.mark.parametrize(
+    ("version", "rtx", "bindings", "runtime"),
+    [
+        ("10.9.0.34", "tensorrt-rtx-cu12", "12.9", "1.26"),
+        ("11.3.0.99", "tensorrt-rtx", "13.5", "1.32"),
+    ],
+)
+def test_every_models_libraries_are_for_the_containers_cuda(
+    bundle, tmp_path, version, rtx, bindings, runtime
+):
+    built = bundle("qwen2_vl", "fp16")
+    add(built, tmp_path, "other")
+    # A version that the last release wrote.
+    contents = tmp_path / "models" / "other" / "1" / "contents.json"
+    edit_json(contents, lambda fields: fields["requirements"].append("cuda-bindings<13"))
+    add(as_tensorrt(built, tmp_path, version), tmp_path, native=True)
+    wanted = installed_by((tmp_path / "models" / "Dockerfile").read_text())
+    assert [name for name in wanted if "rtx" in name] == [rtx]
+    assert list(wanted["cuda-bindings"].filter(["12.9", "13.5"])) == [bindings]
+    assert list(wanted["onnxruntime-gpu"].filter(["1.26", "1.32"])) == [runtime]
+
+
+@pytest.mark.parametrize(("version", "warns"), [("10.9.0.34", True), ("11.2.1.2", False)])
+def test_a_container_too_old_for_an_onnx_tower_is_pointed_out(bundle, tmp_path, version, warns):
+    built, said = bundle("qwen2_vl", "fp16"), []
+    add(built, tmp_path, "other", native=True, target="cuda", progress=said.append)
+    add(as_tensorrt(built, tmp_path, version), tmp_path, native=True, progress=said.append)
+    assert sum("may not load before 26.08" in line for line in said) == warns
+
+
+def test_only_a_native_cuda_tower_sets_the_providers_options(bundle, tmp_path):
+    for target in ("cuda", "cpu"):
+        add(bundle("qwen2_vl"), tmp_path, target, native=True, target=target)
+    config, on_cpu = (config_of(tmp_path / "models" / f"{t}_tower") for t in ("cuda", "cpu"))
+    (provider,) = config.optimization.execution_accelerators.gpu_execution_accelerator
+    assert provider.name == "cuda"
+    assert dict(provider.parameters) == {"use_tf32": "0", "sdpa_kernel": "19"}
+    assert config.parameters["enable_mem_pattern"].string_value == "0"
+    assert not on_cpu.HasField("optimization")
+    assert not on_cpu.parameters

@@ -18,6 +18,10 @@ _TYPES = {
     "int32": "INT32",
     "bool": "BOOL",
 }
+_CUDA_OPTIONS = {
+    "use_tf32": "0",  # which would round fp32 matmuls to 10 bits
+    "sdpa_kernel": "19",  # flash, memory-efficient or unfused: cuDNN plans anew for each size
+}
 
 
 class _Enum(str):
@@ -35,7 +39,7 @@ def python_config(manifest: Manifest, instances: int, parameters: Mapping[str, s
         output=[_port(port) for port in outputs],
         # The model picks its own devices, of which one instance may have several.
         instance_group=[{"count": instances, "kind": _Enum("KIND_MODEL")}],
-        parameters=[{"key": k, "value": {"string_value": v}} for k, v in parameters.items()],
+        parameters=_parameters(parameters),
     )
 
 
@@ -55,12 +59,27 @@ def tower_config(manifest: Manifest, target: Target, device: int) -> str:
         output=[_tower_port(port, batches) for port in stage.outputs],
         instance_group=[group],
         **({"dynamic_batching": {}} if batches else {}),
+        **(_cuda_settings() if target == Target.CUDA else {}),
     )
 
 
 def serving_only(versions: Sequence[int]) -> str:
     """To add to a config. Without it, Triton serves the highest version."""
     return _text(version_policy={"specific": {"versions": versions}})
+
+
+def _parameters(parameters: Mapping[str, str]) -> list[dict[str, object]]:
+    return [{"key": key, "value": {"string_value": value}} for key, value in parameters.items()]
+
+
+def _cuda_settings() -> dict[str, object]:
+    options = [{"key": key, "value": value} for key, value in _CUDA_OPTIONS.items()]
+    provider = {"name": "cuda", "parameters": options}
+    return {
+        "optimization": {"execution_accelerators": {"gpu_execution_accelerator": [provider]}},
+        # With patterns, the second image of a size takes its activations' memory a second time.
+        "parameters": _parameters({"enable_mem_pattern": "0"}),
+    }
 
 
 def _port(port: TritonPort) -> dict[str, object]:

@@ -7,6 +7,7 @@ from importlib.metadata import requires
 from pathlib import Path
 
 from mmexport.export.options import Progress
+from mmexport.runtime.backends.extras import extra_for
 from mmexport.runtime.cache_folder import replacing
 from mmexport.runtime.choices import Target
 from mmexport.runtime.manifest import version_numbers
@@ -34,7 +35,9 @@ RELEASES = {
     (11, 2, 1): "26.08",
     (11, 3, 0): "26.09",
 }
-_FIRST_FOR_CUDA_13 = (10, 13, 2)
+_FIRST_FOR_CUDA_13 = "25.08"
+# It has ONNX Runtime 1.28, the oldest that the towers are known to load on.
+_FIRST_FOR_ONNX_TOWERS = "26.08"
 _HEADER = "# Written by mmexport triton, which replaces it.\n"
 _IMAGE = "mmexport-triton"
 
@@ -43,25 +46,31 @@ def requirements_for(
     targets: Collection[Target], builders: Mapping[Target, str]
 ) -> tuple[str, ...]:
     """mmexport's own, since only its code is in the repository. An engine needs its version."""
-    extras = {None, *map(str, targets)}
-    lines = ["numpy<2"]  # as in the containers
+    own = _requirements_of({None, *map(str, targets)})
+    return (
+        "numpy<2",  # as in the containers
+        *(line for line in own if not line.startswith("tensorrt")),
+        *(f"{target}=={version}" for target, version in builders.items()),
+    )
+
+
+def _requirements_of(extras: Collection[str | None]) -> Iterator[str]:
+    """None stands for those that need no extra."""
     for line in requires("mmexport") or ():
         line, *extra = re.split(r"(?:;| and) extra == ['\"]([\w-]+)['\"]$", line)
-        if (extra[0] if extra else None) in extras and not line.startswith("tensorrt"):
-            lines.append(line)
-    for target, version in builders.items():
-        lines.append(f"{target}=={version}")
-        if target == Target.TENSORRT and version_numbers(version) < _FIRST_FOR_CUDA_13:
-            lines.append("cuda-bindings<13")
-    return tuple(lines)
+        if (extra[0] if extra else None) in extras:
+            yield line
 
 
 def write_dockerfile(
     repository: Path, newest: Contents, others: Sequence[Contents], progress: Progress
 ) -> Path:
     """For all of the repository's models. Where they cannot agree, the `newest` decides."""
-    lines = dict.fromkeys(line for each in (newest, *others) for line in each.requirements)
-    lines = dict.fromkeys(_compatible(list(lines), progress))
+    models = [newest, *others]
+    release = _release(models, progress)
+    _note_old_onnx_runtime(models, release, progress)
+    wanted = dict.fromkeys(line for each in models for line in each.requirements)
+    lines = dict.fromkeys(_for_container(list(_compatible(list(wanted), progress)), release))
     path = repository / "Dockerfile"
     if path.exists() and not path.read_bytes().startswith(_HEADER.encode()):
         path = repository / "Dockerfile.mmexport"
@@ -69,7 +78,7 @@ def write_dockerfile(
     with replacing(path) as partial:
         partial.write_text(
             f"{_HEADER}# REGISTRY is the host of NVIDIA's NGC containers, or of your mirror.\n"
-            f"ARG REGISTRY\nARG RELEASE={_release([newest, *others], progress)}\n"
+            f"ARG REGISTRY\nARG RELEASE={release}\n"
             "FROM ${REGISTRY}/nvidia/tritonserver:${RELEASE}-py3\n"
             f"RUN python3 -m pip install --no-cache-dir{packages}\n"
             'CMD ["tritonserver", "--model-repository=/models"]\n',
@@ -97,6 +106,32 @@ def _compatible(lines: Sequence[str], progress: Progress) -> Iterator[str]:
             progress(f"note: the Dockerfile installs {pins[name]}, and another model needs {line}")
         elif not (has_gpu_runtime and re.match("onnxruntime[^-]", line)):  # they would conflict
             yield line
+
+
+def _for_container(lines: Sequence[str], release: str) -> Iterator[str]:
+    """The GPU's libraries for the container's CUDA, which is all that the driver is sure to run."""
+    major = 12 if release < _FIRST_FOR_CUDA_13 else 13
+    for line in lines:
+        name, _, version = line.partition("==")
+        if name in (Target.TENSORRT, Target.TENSORRT_RTX):
+            yield f"{extra_for(Target(name), major)}=={version}"  # the packages have these names
+        elif not line.startswith(("cuda-bindings", "onnxruntime-gpu")):
+            yield line
+    if any(line.startswith("onnxruntime-gpu") for line in lines):
+        yield from _requirements_of({extra_for(Target.CUDA, major)})
+    elif any(line.startswith("cuda-bindings") for line in lines):
+        own = _requirements_of({extra_for(Target.TENSORRT, major)})
+        yield from (line for line in own if line.startswith("cuda-bindings"))
+
+
+def _note_old_onnx_runtime(models: Sequence[Contents], release: str, progress: Progress) -> None:
+    has_onnx_tower = any(each.native_tower in (Target.CUDA, Target.CPU) for each in models)
+    if has_onnx_tower and release < _FIRST_FOR_ONNX_TOWERS:
+        progress(
+            f"note: a tower's TensorRT engine needs container {release}, and a native cuda or cpu "
+            f"tower may not load before {_FIRST_FOR_ONNX_TOWERS}: give it a repository of its own, "
+            "or leave out its --native-tower"
+        )
 
 
 def _release(models: Sequence[Contents], progress: Progress) -> str:

@@ -27,6 +27,7 @@ import sys
 from pathlib import Path
 
 HERE = Path(__file__).parent
+sys.dont_write_bytecode = True  # a polling server would take it for a change, and load again
 sys.path.insert(0, str(HERE))
 
 from mmexport.runtime.serving.triton_model import BundleModel
@@ -164,6 +165,8 @@ def _write_model(folder: Path, bundle: Bundle, files: list[Path], deployment: De
     contents = deployment.contents.model_dump_json(indent=1)
     for name, text in {"model.py": _MODEL_PY, CONFIG_FILE: config, CONTENTS_FILE: contents}.items():
         (folder / name).write_text(text, encoding="utf-8")
+    # model.py's own bytecode is written before it runs, unless a file has the folder's name.
+    (folder / "__pycache__").touch()
 
 
 def _write_tower(folder: Path, bundle: Bundle, target: Target, deployment: Deployment) -> None:
