@@ -9,10 +9,15 @@ PHOTO = $(shell $(BIN)/python -c "import skimage; print(skimage.data_dir)")/chel
 # Compiling only what is imported is quicker than letting pip compile everything.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint pytest
+.PHONY: demo gpu test lint pytest
 
 demo: $(BUNDLE)/manifest.json
 	$(BIN)/mmexport run $(BUNDLE) --image "$(PHOTO)" --prompt "Describe this photo in two sentences."
+
+# It has an environment of its own, since the GPU's ONNX Runtime conflicts with the tests'.
+gpu:
+	$(PYTHON) -m benchmarks.gpu.environment build/gpu/venv
+	build/gpu/venv/bin/python -m benchmarks.gpu --install $(ARGS)
 
 test:
 	$(MAKE) --jobs 2 lint pytest

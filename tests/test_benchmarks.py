@@ -1,37 +1,10 @@
 """The benchmarks still run. Nothing here judges a time."""
 
-import json
-
 import pytest
 
-from benchmarks import gpu, host, llama_cpp, resident_backend, soak
+from benchmarks import host, llama_cpp, soak
 from mmexport.export.bench import Timing
 from tests.stand_ins.idle import IdleCuda
-
-TOY = ["--toy", "--runs", "1", "--new-tokens", "3"]
-
-
-def test_the_gpu_benchmark_checks_and_times_every_backend_that_is_present(capsys):
-    assert gpu.main([*TOY, "--json"]) == 0
-    report = json.loads(capsys.readouterr().out)
-    measured = {name: each for name, each in report["backends"].items() if "checks" in each}
-    assert {"transformers", "torch"} < measured.keys()
-    assert {"tensorrt", "tensorrt-rtx", "cuda"} < report["backends"].keys()
-    for name, figures in measured.items():
-        assert name == "transformers" or len(figures["checks"]) == 3
-        assert min(figures["decode_16_tokens_per_second"], figures["tower_ms"]) > 0
-    assert "| torch | " in "".join(gpu.lines_of(report))
-
-
-def test_the_gpu_benchmark_fails_a_backend_with_wrong_answers(checkpoint, monkeypatch, capsys):
-    run_step = resident_backend._run_step
-    monkeypatch.setattr(
-        resident_backend,
-        "_run_step",
-        lambda weights, *rest: run_step({k: v * 1.1 for k, v in weights.items()}, *rest),
-    )
-    assert gpu.main([*TOY, "--backend", "torch", "--checkpoint", str(checkpoint("glm_asr"))]) == 1
-    assert "torch: logits: FAILED" in capsys.readouterr().out
 
 
 def test_with_an_idle_gpu_a_greedy_token_is_one_launch_and_one_wait(bundle):

@@ -59,7 +59,7 @@ def gpu_wheel(monkeypatch):
         (13000, 89, "tensorrt, tensorrt-rtx, cuda"),
         (12080, 86, "tensorrt-cu12, tensorrt-rtx-cu12, cuda-cu12"),
         (13010, 90, "tensorrt, cuda"),
-        (13000, 100, "tensorrt, cuda-cu12"),
+        (13000, 100, "tensorrt-cu12, cuda-cu12"),
         (13000, 70, "cuda-cu12"),
         (11080, 86, "none"),
     ],

@@ -63,9 +63,23 @@ def driver_text(gpu: Gpu) -> str:
     return f"CUDA {gpu.driver // 1000}.{gpu.driver % 1000 // 10}"
 
 
+def old_driver_reason(gpu: Gpu) -> str | None:
+    if gpu.driver >= 1000 * (oldest := min(FIRST_DRIVERS)):
+        return None
+    return (
+        f"the driver is for {driver_text(gpu)}, and CUDA {oldest} is the least: "
+        f"update it to {FIRST_DRIVERS[oldest]} or later"
+    )
+
+
 def fitting_cuda(gpu: Gpu) -> int:
-    """The major version to install for. CUDA 13 has dropped the GPUs before Turing."""
-    return 13 if gpu.driver >= 13000 and gpu.capability >= TURING else 12
+    """The major version to install for. It is one for all targets, which share the bindings.
+
+    CUDA 13 has dropped the GPUs before Turing. ONNX Runtime's wheel for it has no code for B200
+    and its kin, which the one for CUDA 12 serves with PTX.
+    """
+    has_code = gpu.capability >= TURING and gpu.capability // 10 != 10
+    return 13 if gpu.driver >= 13000 and has_code else 12
 
 
 def extra_for(target: Target, cuda_major: int) -> str:
@@ -78,9 +92,7 @@ def fitting_extra(target: Target, gpu: Gpu | None = None) -> str:
         return str(target)
     if target == Target.TENSORRT and gpu.capability in JETSONS:
         return "jetson"
-    # ONNX Runtime's CUDA 13 wheel has no code for B200 and its kin. The CUDA 12 one has PTX.
-    needs_ptx = target == Target.CUDA and gpu.capability // 10 == 10
-    return extra_for(target, 12 if needs_ptx else fitting_cuda(gpu))
+    return extra_for(target, fitting_cuda(gpu))
 
 
 def installed_distributions(target: Target) -> list[str]:

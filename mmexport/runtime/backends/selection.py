@@ -16,7 +16,6 @@ from mmexport.runtime.errors import MMExportError, install_hint
 from mmexport.runtime.manifest import version_numbers
 
 _VOLTA = 70
-_OLDEST_CUDA = min(extras.FIRST_DRIVERS)
 
 
 def missing_library_reason(target: Target) -> str | None:
@@ -45,11 +44,8 @@ def unusable_reason(target: Target) -> str | None:
 
 def hopeless_reason(target: Target, gpu: Gpu) -> str | None:
     """Why no extra would make a GPU target run."""
-    if gpu.driver < 1000 * _OLDEST_CUDA:
-        return (
-            f"the driver is for {extras.driver_text(gpu)}, and CUDA {_OLDEST_CUDA} is the least: "
-            f"update it to {extras.FIRST_DRIVERS[_OLDEST_CUDA]} or later, or use --target cpu"
-        )
+    if reason := extras.old_driver_reason(gpu):
+        return f"{reason}, or use --target cpu"
     if target.has_engines and gpu.capability < TURING and not _keeps_volta(target, gpu):
         return (
             f"{gpu.name} is SM{gpu.capability}, and engines need SM{TURING} or later: "

@@ -1,0 +1,1 @@
+"""`make gpu`: builds, checks and times every GPU backend. docs/gpu.md describes it."""

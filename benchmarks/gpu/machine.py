@@ -1,0 +1,15 @@
+"""The step that describes the machine."""
+
+from statistics import median
+
+from benchmarks.gpu.job import Facts, Job
+from mmexport.export import meters
+from mmexport.export.doctor import diagnosis
+from mmexport.runtime.backends.cuda_memory import CudaMemory
+
+
+def describe(job: Job) -> Facts:
+    for line in diagnosis():
+        yield {"doctor": [line]}
+    memory = CudaMemory()
+    yield {"bandwidth": median(meters.bandwidth(memory) for _ in range(job.runs))}
