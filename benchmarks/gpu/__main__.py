@@ -3,6 +3,7 @@
 import argparse
 import json
 import shutil
+import signal
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
@@ -125,11 +126,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         for outcome in chain(installs, measure(steps, targets)):
             outcomes[outcome.name] = outcome
             # After each step, so that a run that is interrupted leaves one too.
-            path.write_text(text := report.markdown(job, outcomes), encoding="utf-8")
+            path.write_text(report.markdown(job, outcomes, is_whole=False), encoding="utf-8")
+    path.write_text(text := report.markdown(job, outcomes, is_whole=True), encoding="utf-8")
     print(json.dumps(list(map(asdict, outcomes.values()))) if options.json else text)
     print(f"the report is in {path}", file=sys.stderr)
     return int(not succeeded(list(outcomes.values()), all_must_run=bool(options.backend)))
 
 
 if __name__ == "__main__":
+    # So that a terminated run ends its step, and removes its bundles.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     sys.exit(main())

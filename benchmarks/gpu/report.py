@@ -16,8 +16,9 @@ MOST_WARNINGS = 10
 Outcomes = Mapping[str, Outcome]
 
 
-def markdown(job: Job, outcomes: Outcomes) -> str:
-    parts = ["# make gpu", _setting(job, outcomes), _table(["step", "result"], _results(outcomes))]
+def markdown(job: Job, outcomes: Outcomes, is_whole: bool) -> str:
+    title = "# make gpu" if is_whole else "# make gpu (unfinished)"
+    parts = [title, _setting(job, outcomes), _table(["step", "result"], _results(outcomes))]
     parts += [*_speed(job, outcomes), "## Details"]
     for outcome in outcomes.values():
         if details := list(_details(outcome)):
