@@ -1,9 +1,9 @@
 """The step that builds, checks and times one backend at one context. It imports no torch."""
 
 import gc
-import time
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import median
+from time import perf_counter
 
 import numpy as np
 
@@ -33,14 +33,14 @@ def measure(job: Job, target: str, context: int) -> Facts:
     if reason := unusable_reason(target):
         yield {"not_executed": reason}
         return
-    started, options = time.perf_counter(), BuildOptions([target], limits=job.limits(context))
+    started, options = perf_counter(), BuildOptions([target], limits=job.limits(context))
     bundle, probes = rebuild(job.exported, job.scratch / f"{target}-{context}", options, print)
-    yield {"build_seconds": time.perf_counter() - started}
+    yield {"build_seconds": perf_counter() - started}
     yield from _facts_of(each for each in probes if each.subject.endswith(f", {target}"))
     gc.collect()  # the probes' GPU memory
 
     print("answering")
-    model = _load(bundle, target)
+    model = load(bundle, target)
     prompt = model.prompter(read_messages(job.messages))
     expected = checks.Expected(**np.load(job.expected))
     yield from _facts_of(checks.check_graphs(model, prompt, expected, job.batches))
@@ -52,7 +52,7 @@ def measure(job: Job, target: str, context: int) -> Facts:
     first_token = contender_of(model, job.messages, 1)
     yield medians([vars(first_token()[1]) for _ in range(job.runs + 1)][1:])
     for batch in job.batches:
-        runs = [_step_seconds(model, prompt, batch, job.new_tokens) for _ in range(job.runs + 1)]
+        runs = [step_seconds(model, prompt, batch, job.new_tokens) for _ in range(job.runs + 1)]
         rows = batch * (len(prompt) + (batch + job.new_tokens) // 2)
         read = bytes_per_token(model.manifest, rows)
         yield {"decode": [{"batch": batch, "step_seconds": median(runs[1:]), "step_bytes": read}]}
@@ -73,7 +73,7 @@ def _facts_of(made: Iterable[Check]) -> Facts:
         yield {"checks": [str(check)], **({"is_wrong": True} if check.failed else {})}
 
 
-def _load(bundle: Bundle, target: Target) -> LoadedModel:
+def load(bundle: Bundle, target: Target) -> LoadedModel:
     placement = place(bundle.manifest, target, target, (0,))
     for backend in (*placement.tower, *placement.decoder):
         backend.compiles_eagerly = True  # or TensorRT-RTX's general kernels would be timed
@@ -82,9 +82,9 @@ def _load(bundle: Bundle, target: Target) -> LoadedModel:
     return model
 
 
-def _step_seconds(model: LoadedModel, prompt: Prompt, batch: int, tokens: int) -> float:
+def step_seconds(model: LoadedModel, prompt: Prompt, batch: int, tokens: int) -> float:
     """Under the scheduler, sampling included, over the steps that have all of the requests."""
-    settings, started = greedy_in_full(model.manifest, tokens + batch + 1), time.perf_counter()
+    settings, started = greedy_in_full(model.manifest, tokens + batch + 1), perf_counter()
     room = model.manifest.limits.max_context - len(prompt)
     requests = [Request(prompt, settings, model.vocabulary, room, started) for _ in range(batch)]
     scheduler = model.intake.scheduler
@@ -96,12 +96,12 @@ def _step_seconds(model: LoadedModel, prompt: Prompt, batch: int, tokens: int) -
             request.set_ready(rows, 0, 0)
         while not (requests[-1].token_ids or requests[-1].done):
             scheduler.step()
-        steps, since = 0, time.perf_counter()
+        steps, since = 0, perf_counter()
         # The step in which a request ends also moves another's cache, so it is left out.
         while len(requests[0].token_ids) < tokens + batch and not requests[0].done:
             scheduler.step()
             steps += 1
-        seconds = time.perf_counter() - since
+        seconds = perf_counter() - since
         while scheduler.has_work:
             scheduler.step()
         return seconds, steps
