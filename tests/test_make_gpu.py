@@ -75,11 +75,12 @@ def test_a_backend_that_crashes_hides_no_other(checkpoint, monkeypatch, tmp_path
 
 
 @pytest.fixture
-def on_rtx(bundle, stand_in_gpu):
+def on_rtx(bundle, request):
     """A model, its prompt, and what the CPU gives for that."""
     cpu = backend.load(bundle("qwen2_vl"), Target.CPU)
     prompt = cpu.prompter(read_messages(QUESTION))
-    stand_in_gpu.accept_engines_of(built := bundle("qwen2_vl", "fp16"))
+    built = bundle("qwen2_vl", "fp16")
+    request.getfixturevalue("stand_in_gpu").accept_engines_of(built)
     return backend.load(built, Target.TENSORRT_RTX), prompt, checks.record(cpu, prompt, 6)
 
 
