@@ -57,16 +57,20 @@ def test_a_backend_that_crashes_hides_no_other(checkpoint, monkeypatch, tmp_path
     monkeypatch.setenv(rehearsal.CRASHES, "tensorrt")
     source, output = str(checkpoint("idefics3")), tmp_path / "output"
     options = ["--checkpoint", source, "--output", str(output), "--new-tokens", "4", "--runs", "1"]
-    assert command.main([*options, "--backend", "tensorrt", "--backend", "cuda"]) == 1
+    assert command.main([*options, "--backend", "tensorrt", "--backend", "tensorrt-rtx"]) == 1
     text = (output / "report.md").read_text(encoding="utf-8")
     assert text.startswith("# make gpu\n")
     assert "0: Stand-in GPU, SM89" in text
     assert "| tensorrt 1024 | **FAILED**: its process died of SIGABRT |" in text
     assert "Fatal Python error: Aborted" in text
     rows = [line.split(" | ") for line in text.splitlines() if " tok/s " in line]
-    assert [row[0] for row in rows] == ["| transformers", "| cuda 1024", "| cuda 8192"]
+    assert [row[0] for row in rows] == [
+        "| transformers",
+        "| tensorrt-rtx 1024",
+        "| tensorrt-rtx 8192",
+    ]
     assert all("%" in cell for row in rows for cell in row[-2:])
-    for subject in ("decoder probe, cuda", "logits, batch 1", "logits, batch 16"):
+    for subject in ("decoder probe, tensorrt-rtx", "logits, batch 1", "logits, batch 16"):
         assert text.count(f"- {subject}: passed") == 2
     tokenizer = source_model.processor_of(source).tokenizer
     said = tokenizer.decode(source_model.answer(source, QUESTION, 4).token_ids, True)

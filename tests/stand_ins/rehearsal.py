@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tests.stand_ins import driver_library
 
-CRASHES = "STAND_IN_CRASHES"  # names a module of TensorRT that aborts as it loads an engine
+CRASHES = "STAND_IN_CRASHES"  # names a target whose process aborts as it starts to build
 _ROOT = Path(__file__).parents[2]
 
 
@@ -65,5 +65,7 @@ def _plug_in(driver):
         return load(backend, bundle, *arguments)
 
     TensorRTBackend.load = accept_and_load
-    if crashing := os.environ.get(CRASHES):
-        sys.modules[crashing].Runtime.deserialize_cuda_engine = lambda *_: os.abort()
+    if f'["{os.environ.get(CRASHES)}", ' in sys.orig_argv[-1]:
+        from mmexport.export.engines import EngineJob
+
+        EngineJob.build = lambda _: os.abort()
