@@ -23,7 +23,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BUNDLES = {"smolvlm": "idefics3", "asr": "glm_asr", "ming": "ming_image"}
 BUNDLES |= dict.fromkeys(("qwen", "qwen-new"), "qwen2_vl")
 # `serve` does not return, and has tests of its own.
-ONLY_PARSED = re.compile(r"--target tensorrt( |$)|--devices|^mmexport serve")
+ONLY_PARSED = re.compile(r"--target (tensorrt|cuda)( |$)|--devices|^mmexport serve")
 
 
 def blocks(language, wanted):
