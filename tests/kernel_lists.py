@@ -38,6 +38,7 @@ def check_any(component):
             assert sum(each.is_fused_attention for each in kernels) == stage.layer_count, name
             assert not [each.name for each in kernels if restored_weights(each)], name
             assert not any(each.kind == "cjmp" for each in kernels), "it cannot be captured"
+            assert all("StreamId: 0," in each.line for each in kernels), "it has other streams"
 
 
 def check_decoder(decoder):

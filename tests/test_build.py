@@ -138,7 +138,7 @@ def test_a_wrong_lowering_fails_the_probes_and_spares_the_bundle(source, earlier
                 node.attributes["epsilon"] = ir.AttrFloat32("epsilon", 0.1)
 
     before = contents(earlier)
-    monkeypatch.setattr("mmexport.export.lowering.fuse_attention", lose_the_epsilon)
+    monkeypatch.setattr("mmexport.export.lowering.for_cpu.fuse_attention", lose_the_epsilon)
     with pytest.raises(MMExportError, match="discarded, because decoder probe, cpu: FAILED"):
         build_for_cpu(source, earlier)
     assert contents(earlier) == before

@@ -97,19 +97,37 @@ def test_a_lone_request_gets_kernels_that_were_timed_for_it(folder, gpu, checkpo
     expected = source_model.answer(checkpoint("qwen2_vl"), ask("Say."), 5).token_ids
     assert pipeline.generate(ask("Say."), max_new_tokens=5).token_ids == expected
     runner = pipeline._model.decoder.runner
-    for batch, window, usual in ((1, 128, 1), (1, 2048, 1), (4, 128, 16), (16, 2048, 16)):
+    for batch, window, usual in ((1, 128, 1), (1, 2048, 16), (4, 128, 16), (16, 2048, 16)):
         profile = runner.profiles[runner.profile_for("decode", batch=batch, window=window)]
         assert profile["batch"].opt == usual
-    assert profile["window"].min == 2048
+        assert (profile["window"].min == 2048) == (window == 2048), "only that one makes no copy"
 
 
-@pytest.mark.parametrize("scheme", ["int8", "int4"])
-def test_turing_is_refused_quantised_engines_before_any_work(quantized, tmp_path, request, scheme):
+@pytest.mark.parametrize(("scheme", "targets"), [("int8", [RTX]), ("int4", [RTX]), ("int4", [])])
+def test_turing_is_refused_quantised_engines_before_any_work(
+    quantized, tmp_path, request, scheme, targets
+):
     folder, said = copy_of(quantized("qwen2_vl", scheme).folder, tmp_path), []
     request.getfixturevalue("stand_in_gpu").device.compute_capability = (7, 5)
     with pytest.raises(MMExportError, match=r"SM80 or later, .* is SM75: .*without --quantize"):
-        build_for(RTX, folder, said.append)
+        rebuild(folder, None, BuildOptions(targets), said.append)
     assert not said
+
+
+def test_a_gpu_that_tensorrt_has_dropped_is_refused_before_any_work(folder, gpu):
+    gpu.device.compute_capability, said = (7, 0), []
+    with pytest.raises(MMExportError, match="engines need SM75 or later"):
+        build_for(TENSORRT, folder, said.append)
+    assert not said
+
+
+def test_a_target_is_judged_on_the_gpu_that_will_run_it(folder, stand_in_gpu):
+    stand_in_gpu.accept_engines_of(Bundle.open(folder))
+    stand_in_gpu.device.other_capabilities = {0: (9, 0)}
+    assert [Pipeline(folder, devices=[each]).target for each in (0, 1)] == ["cuda", RTX]
+    assert build_for(RTX, folder, devices=[1]).manifest.devices == (1,)
+    stand_in_gpu.device.other_capabilities = {1: (9, 0)}
+    assert Pipeline(folder).target == "cuda"
 
 
 @pytest.mark.parametrize("capability", [(9, 0), (10, 0), (8, 7)])

@@ -21,7 +21,7 @@ from tests.executions import Execution
 from tests.running import prompt_of
 from tests.stand_ins import tensorrt_runtime
 from tests.stand_ins.cuda_runtime import Status
-from tests.support import CAT, ask
+from tests.support import CAT, ask, photo
 
 RTX = Execution(Target.TENSORRT_RTX, "fp16", "stand-in")
 # The real library, which fails to load this with or without a GPU.
@@ -151,6 +151,24 @@ def test_a_tower_with_few_shapes_never_runs_general_kernels(bundle, request, tmp
     (gpu := request.getfixturevalue("stand_in_gpu")).accept_engines_of(tiled)
     monkeypatch.setenv("TRT_CACHE_PATH", str(tmp_path))
     assert general_kernels_used(tiled.folder, gpu.device) == 0
+
+
+def test_once_prepared_no_image_waits_for_a_towers_kernels(bundle, request, tmp_path, monkeypatch):
+    tiled = bundle("idefics3", "fp16")
+    (gpu := request.getfixturevalue("stand_in_gpu")).accept_engines_of(tiled)
+    monkeypatch.setenv("TRT_CACHE_PATH", str(tmp_path))
+    (pipeline := Pipeline(tiled.folder))._model.prepare()
+    assert gpu.device.calls.pop("compile")
+    for size in ((400, 400), (400, 30)):
+        pipeline.encode(ask("", photo(CAT, size)))
+    assert not gpu.device.calls["compile"]
+
+
+def test_only_small_blocks_are_kept_for_reuse(stand_in_gpu):
+    memory, device = CudaMemory(), stand_in_gpu.device
+    for size, kept in ((40 << 20, 0), (1 << 20, 1)):
+        memory.recycle((size,), np.uint8)
+        assert len(device.allocations) == kept
 
 
 def test_engines_are_destroyed_on_their_own_gpu(built, device):

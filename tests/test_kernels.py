@@ -9,6 +9,7 @@ import onnxruntime
 import pytest
 
 from mmexport.export.kernels import is_attention_fused
+from mmexport.export.limits import WantedLimits, with_limits
 from mmexport.export.lowering.editing import Editor
 from mmexport.export.lowering.top_k import find_best_by_groups
 from mmexport.export.lowering.trt_integers import look_up_words
@@ -47,6 +48,17 @@ def test_attention_is_fused_and_neither_cache_nor_weights_are_copied(built, fami
         kernels = [each for own in kernels_by_profile(component).values() for each in own]
         types = {weight.dtype for each in kernels for weight in each.operands("Constants")}
         assert bool(types & QUANTISED) == (kind in TOLERANCES)
+
+
+def test_the_estimate_counts_a_window_for_each_answer_of_a_batch(built):
+    manifest = built("qwen2_vl", "fp16").manifest
+    _, heads, _, dim = manifest.decoder.cache_ports[0].shape
+
+    def activations(batch):
+        wider = with_limits(manifest, WantedLimits(2048, batch))
+        return estimated_needs(wider, wider.decoder, RTX, "native", [range(3)])["activations"]
+
+    assert activations(64) - activations(32) == 32 * 2 * heads * 2048 * dim * 2
 
 
 def test_primitive_attention_that_one_profile_leaves_unfused_is_reported(built):

@@ -21,7 +21,7 @@ def check_budget(manifest: Manifest, recipes: Recipes, wanted: Wanted, budget: i
     def estimate(changed: Manifest) -> Needs:
         parts = []
         for component in changed.components:
-            targets = wanted.tower if component is changed.tower else wanted.decoder
+            targets = wanted.of(component.name)
             plans = [(t, recipes[component.name, t]) for t in targets or component.built_targets]
             options = [
                 estimated_needs(changed, component, target, recipe.lowering, recipe.stages)

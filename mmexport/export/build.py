@@ -16,8 +16,9 @@ from mmexport.export.staging import check_destination, staged
 from mmexport.export.targets import (
     check_cuda,
     check_devices,
+    check_engine_schemes,
+    check_no_fp8_on_cuda,
     check_precision,
-    check_schemes,
     named_targets,
     settle_precision,
     with_defaults,
@@ -51,7 +52,8 @@ def build(
     manifest = plan_manifest(model, precision, options.limits, options.only_tower, quantization)
     manifest = manifest.model_copy(update={"devices": devices})
     schemes = {each.name: quantization.scheme_of(each.name) for each in manifest.components}
-    check_schemes(schemes, wanted, devices[0], options.engines)
+    check_no_fp8_on_cuda(schemes, wanted)
+    check_engine_schemes(schemes, wanted, options)
     check_cuda(manifest, schemes, wanted)
     _check_applicable(quantization, manifest, schemes)
     note_large_images(manifest, progress)

@@ -141,7 +141,9 @@ class Calibration:
     def assess(self, bundle: Bundle) -> Quality:
         """On the bundle's own graphs where they run here, and else in torch on their weights."""
         manifest = self._with_small_images(bundle.manifest)
-        tower, *decoders = targets = [executable_target(each) for each in manifest.components]
+        tower, *decoders = targets = [
+            executable_target(bundle, each) for each in manifest.components
+        ]
         if all(targets):
             label = " and ".join(dict.fromkeys(map(str, targets)))
             placement = place(manifest, tower, decoders[0] if decoders else None, manifest.devices)

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from mmexport import __version__
 from mmexport.export.targets import builder_version, unbuildable_reason
 from mmexport.runtime.backends import extras
-from mmexport.runtime.backends.cuda import Cuda, find_gpu, missing_gpu_reason
+from mmexport.runtime.backends.cuda import missing_gpu_reason
 from mmexport.runtime.backends.selection import (
     hopeless_reason,
     missing_library_reason,
@@ -50,9 +50,7 @@ def _versions() -> Iterator[str]:
 
 
 def _gpus() -> Iterator[str]:
-    if find_gpu():
-        gpus = [Cuda(device).describe() for device in range(Cuda(0)("cudaGetDeviceCount")[0])]
-    elif not (gpus := extras.driver_gpus()):
+    if not (gpus := extras.machine_gpus()):
         try:
             yield str(missing_gpu_reason())
         except ImportError:

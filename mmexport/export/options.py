@@ -63,3 +63,8 @@ class BuildOptions:
     devices: Sequence[int] | None = None
     memory_budget: int | None = None
     quantization: WantedQuantization = WantedQuantization()
+
+    @property
+    def device(self) -> int:
+        """The GPU that engines are built for, and that targets are judged on."""
+        return self.devices[0] if self.devices else 0

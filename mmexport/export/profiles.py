@@ -113,9 +113,9 @@ def _decode_parts(decode: Profile, target: Target, lowering: Lowering) -> dict[s
         parts[DECODE] = decode | {"sequence": _span(1, 1, 2)}
         decode = decode | {"window": _span(window.min, window.opt, LONGEST_ONE_ROW_WINDOW)}
         parts[f"{DECODE}/short"] = decode
-    elif lowering == Lowering.NATIVE and window.max > USUAL_WINDOW:
-        # Any other window is copied before it is read.
-        parts[f"{DECODE}/whole"] = decode | {"window": _fixed(window.max)}
     if target == Target.TENSORRT and batch.max > 2:  # which times its kernels at the usual size
         parts[f"{DECODE}/alone"] = decode | {"batch": _span(1, 1, 2)}
+    if lowering == Lowering.NATIVE and USUAL_WINDOW < window.max <= LONGEST_ONE_ROW_WINDOW:
+        # Any other window is copied before it is read.
+        parts[f"{DECODE}/whole"] = decode | {"window": _fixed(window.max)}
     return parts

@@ -16,8 +16,9 @@ from mmexport.export.targets import (
     Wanted,
     check_cuda,
     check_devices,
+    check_engine_schemes,
+    check_no_fp8_on_cuda,
     check_precision,
-    check_schemes,
     named_targets,
     unbuildable_reason,
 )
@@ -43,6 +44,7 @@ def rebuild(
     with staged(destination, progress, uses_kept=False) as workspace:
         earlier = Bundle.open(source)  # only now, since another build may have changed it
         manifest = _changed(earlier.manifest, options, in_place)
+        options = replace(options, devices=manifest.devices)
         note_large_images(manifest, progress)
         wanted = _targets(manifest, options, progress)
         check_devices(wanted, manifest.devices, options.engines)
@@ -82,21 +84,22 @@ def _targets(manifest: Manifest, options: BuildOptions, progress: Progress) -> W
     named = named_targets(options, only_tower=not manifest.decoders)
     check_precision(named.all, manifest.precision)
     schemes = {each.name: each.scheme for each in manifest.components}
-    check_schemes(schemes, named, manifest.devices[0], options.engines)
+    check_no_fp8_on_cuda(schemes, named)
     is_bare = not (options.targets or options.tower_backend or options.decoder_backend)
     tower, decoder = named.tower, named.decoder
     if is_bare or (options.tower_stages and not tower):
         tower = [*dict.fromkeys([*tower, *_own_targets(manifest.tower, options, progress)])]
     if manifest.decoders and (is_bare or (options.stages and not decoder)):
         decoder = _own_targets(manifest.decoder, options, progress)
-    return Wanted(tower, decoder)
+    check_engine_schemes(schemes, wanted := Wanted(tower, decoder), options)
+    return wanted
 
 
 def _own_targets(component: Component, options: BuildOptions, progress: Progress) -> list[Target]:
     reasons = [
         f"the {component.name}'s {target} engines cannot be built here: {reason}"
         for target in component.built_targets
-        if options.engines and (reason := unbuildable_reason(target))
+        if options.engines and (reason := unbuildable_reason(target, options.device))
     ]
     if len(reasons) == len(component.targets):
         raise MMExportError(f"{reasons[0]}; or give another --target, or --no-engines")

@@ -69,7 +69,7 @@ def _recipe(
     progress: Progress,
 ) -> Recipe:
     earlier = component.targets.get(target, ())
-    builds = target.has_engines and options.engines and unbuildable_reason(target) is None
+    builds = target.has_engines and options.engines and not unbuildable_reason(target, devices[0])
     lowering = Lowering.NATIVE
     if builds:
         lowering = lowering_for(target, options.lowering or _chosen_lowering(earlier, target))

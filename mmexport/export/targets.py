@@ -33,6 +33,9 @@ class Wanted:
     def all(self) -> list[Target]:
         return list(dict.fromkeys([*self.tower, *self.decoder]))
 
+    def of(self, component: str) -> Sequence[Target]:
+        return self.tower if component == "tower" else self.decoder
+
 
 def named_targets(options: BuildOptions, only_tower: bool) -> Wanted:
     """A component's own backend replaces --target. Refuses now what would fail at the end."""
@@ -42,10 +45,10 @@ def named_targets(options: BuildOptions, only_tower: bool) -> Wanted:
     tower = [options.tower_backend] if options.tower_backend else common
     decoder = [options.decoder_backend] if options.decoder_backend else common
     if wants_tensorrt_tower(options.tower_backend) and not any(t.has_engines for t in tower):
-        tower = [_tensorrt_target(options.engines), *tower]
+        tower = [_tensorrt_target(options), *tower]
     wanted = Wanted(tower, [] if only_tower else decoder)
     for target in wanted.all if options.engines else ():
-        if reason := unbuildable_reason(target):
+        if reason := unbuildable_reason(target, options.device):
             raise MMExportError(f"{target} engines cannot be built here: {reason}")
     return wanted
 
@@ -53,11 +56,11 @@ def named_targets(options: BuildOptions, only_tower: bool) -> Wanted:
 def with_defaults(named: Wanted, options: BuildOptions) -> Wanted:
     if named.tower and (named.decoder or options.only_tower):
         return named
-    default = [first_usable(_default_candidates()) if options.engines else Target.TENSORRT]
+    default = [_default_target(options.device) if options.engines else Target.TENSORRT]
     return Wanted(named.tower or default, [] if options.only_tower else named.decoder or default)
 
 
-def unbuildable_reason(target: Target) -> str | None:
+def unbuildable_reason(target: Target, device: int = 0) -> str | None:
     if not target.has_engines:
         return None
     if reason := missing_library_reason(target):
@@ -66,7 +69,7 @@ def unbuildable_reason(target: Target) -> str | None:
         return None
     if version_numbers(version := builder_version(target)) < OLDEST_TENSORRT:
         return f"TensorRT {version} is installed, and 10.3 or later is needed"
-    return cuda.missing_gpu_reason()
+    return unusable_reason(target, device)
 
 
 def builder_version(target: Target) -> str:
@@ -102,7 +105,7 @@ def settle_precision(
     gpu = cuda.find_gpu(device)
     # Orin has the instructions, but NVIDIA lists no bf16 for it in TensorRT 10.3.
     lacks_bf16 = gpu is not None and (gpu.capability < cuda.AMPERE or gpu.capability == cuda.ORIN)
-    lacks_bf16 |= Target.CUDA in targets and _cuda_lacks_bf16()
+    lacks_bf16 |= Target.CUDA in targets and _cuda_lacks_bf16(device)
     return Precision.FP16 if stored == Precision.BF16 and lacks_bf16 else stored
 
 
@@ -117,7 +120,8 @@ def check_precision(targets: Sequence[Target], precision: Precision | None) -> N
 def check_devices(wanted: Wanted, devices: Sequence[int], engines: bool) -> None:
     """Those of a target that will be run here, once it is built."""
     for target in wanted.all:
-        if target == Target.CPU or (target.has_engines and not engines) or unusable_reason(target):
+        is_run = target != Target.CPU and (engines or not target.has_engines)
+        if not is_run or unusable_reason(target, devices[0]):
             continue
         kinds = dict.fromkeys(gpu_kind(target, cuda.find_gpu(device)) for device in devices)
         if target.has_engines and len(kinds) > 1:
@@ -127,52 +131,55 @@ def check_devices(wanted: Wanted, devices: Sequence[int], engines: bool) -> None
             )
 
 
-def check_schemes(
-    schemes: Mapping[str, Scheme], wanted: Wanted, device: int, engines: bool
-) -> None:
-    """`schemes` is by component."""
+def check_no_fp8_on_cuda(schemes: Mapping[str, Scheme], wanted: Wanted) -> None:
+    """`schemes` is by component. A bundle from 0.1 that has the two together keeps them."""
     for name, scheme in schemes.items():
-        targets = wanted.tower if name == "tower" else wanted.decoder
-        if scheme == Scheme.FP8 and Target.CUDA in targets:
+        if scheme == Scheme.FP8 and Target.CUDA in wanted.of(name):
             raise MMExportError(
                 f"the {name} is fp8, which the cuda target would restore in every run and so run "
                 "slower than fp16: use --quantize int8 or int4, or --target tensorrt or "
                 "tensorrt-rtx"
             )
-        if engines and any(t.has_engines and not unusable_reason(t) for t in targets):
-            check_buildable(scheme, cuda.find_gpu(device))
+
+
+def check_engine_schemes(
+    schemes: Mapping[str, Scheme], wanted: Wanted, options: BuildOptions
+) -> None:
+    for name, scheme in schemes.items() if options.engines else ():
+        if any(t.has_engines and not unusable_reason(t, options.device) for t in wanted.of(name)):
+            check_buildable(scheme, cuda.find_gpu(options.device))
 
 
 def check_cuda(manifest: Manifest, schemes: Mapping[str, Scheme], wanted: Wanted) -> None:
     """If the target runs here, the build will load it, and so needs this machine to suit it."""
-    precision, version = manifest.precision, _cuda_version()
+    precision, version = manifest.precision, _cuda_version(manifest.devices[0])
     gpu = cuda.find_gpu(manifest.devices[0]) if version else None
     for component in manifest.components:
-        if Target.CUDA not in (wanted.tower if component is manifest.tower else wanted.decoder):
+        if Target.CUDA not in wanted.of(component.name):
             continue
         scheme = schemes[component.name]
         if reason := ort_cuda_fit.unbuildable_reason(component, scheme, precision, gpu, version):
             raise MMExportError(f"the {component.name} cannot be built for cuda, because {reason}")
 
 
-def _cuda_version() -> str | None:
+def _cuda_version(device: int) -> str | None:
     """ONNX Runtime's, if the cuda target runs here."""
-    if unusable_reason(Target.CUDA):
+    if unusable_reason(Target.CUDA, device):
         return None
     return str(importlib.import_module("onnxruntime").__version__)
 
 
-def _cuda_lacks_bf16() -> bool:
-    return (version := _cuda_version()) is not None and ort_cuda_fit.lacks_bf16(version)
+def _cuda_lacks_bf16(device: int) -> bool:
+    return (version := _cuda_version(device)) is not None and ort_cuda_fit.lacks_bf16(version)
 
 
-def _tensorrt_target(engines: bool) -> Target:
-    reasons = {target: engines and unbuildable_reason(target) for target in ENGINE_TARGETS}
+def _tensorrt_target(options: BuildOptions) -> Target:
+    reasons = {t: options.engines and unbuildable_reason(t, options.device) for t in ENGINE_TARGETS}
     if buildable := [target for target, reason in reasons.items() if not reason]:
         return buildable[0]
     why = "; ".join(f"{target}: {reason}" for target, reason in reasons.items())
     raise MMExportError(f"VIT_TRT=1 puts the tower on TensorRT, which cannot build here ({why})")
 
 
-def _default_candidates() -> list[Target]:
-    return [target for target in Target if unbuildable_reason(target) is None]
+def _default_target(device: int) -> Target:
+    return first_usable([each for each in Target if not unbuildable_reason(each, device)], device)

@@ -31,16 +31,18 @@ def built_targets(bundle: Bundle, wanted: Target | None) -> list[Target]:
 def require_executable(bundle: Bundle, target: Target) -> None:
     """A target that was named must have been executed itself."""
     for component in bundle.manifest.components:
-        if target in component.targets and (reason := _obstacle(component, target)):
+        if target in component.targets and (reason := _obstacle(bundle, component, target)):
             raise MMExportError(f"{target} cannot run here: {reason}")
 
 
-def executable_target(component: Component) -> Target | None:
-    return next((t for t in component.built_targets if not _obstacle(component, t)), None)
+def executable_target(bundle: Bundle, component: Component) -> Target | None:
+    return next((t for t in component.built_targets if not _obstacle(bundle, component, t)), None)
 
 
-def _obstacle(component: Component, target: Target) -> str | None:
-    return "it has no engines" if component.lacks_engines(target) else unusable_reason(target)
+def _obstacle(bundle: Bundle, component: Component, target: Target) -> str | None:
+    if component.lacks_engines(target):
+        return "it has no engines"
+    return unusable_reason(target, bundle.manifest.devices[0])
 
 
 def placements_to_check(
@@ -52,7 +54,7 @@ def placements_to_check(
     """
     manifest = bundle.manifest
     targets = zip(manifest.components, (tower, decoder, decoder), strict=False)
-    reason = next(filter(None, (t and _obstacle(c, t) for c, t in targets)), None)
+    reason = next(filter(None, (t and _obstacle(bundle, c, t) for c, t in targets)), None)
     label = " and ".join(dict.fromkeys(filter(None, (tower, decoder))))
     yield label, reason or place(manifest, tower, decoder, manifest.devices)
     if reason is not None and label != Target.CPU:

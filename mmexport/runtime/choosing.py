@@ -49,12 +49,12 @@ def wants_tensorrt_tower(named: str | None) -> bool:
 def choose(bundle: Bundle, wishes: Wishes, decoder: bool = True, tower: bool = True) -> Chosen:
     """Logs what it chose, and why it passed over anything faster."""
     manifest, passed_over = bundle.manifest, dict[str, None]()
-    for_tower = _choose_tower(bundle, wishes, passed_over) if tower else None
+    devices = manifest.devices if wishes.devices is None else checked_devices(wishes.devices)
+    for_tower = _choose_tower(bundle, wishes, devices[0], passed_over) if tower else None
     for_decoder = None
     if decoder:
         wanted = _named(wishes.decoder or wishes.target)
-        for_decoder = _first_usable(bundle, manifest.decoder, wanted, passed_over)
-    devices = manifest.devices if wishes.devices is None else checked_devices(wishes.devices)
+        for_decoder = _first_usable(bundle, manifest.decoder, wanted, devices[0], passed_over)
     on_gpus = assign_devices(manifest, for_tower, for_decoder, devices)
     if wishes.devices is not None:
         _check_all_used(devices, sum(map(len, on_gpus)), decoder)
@@ -77,19 +77,25 @@ def _named(name: str | None) -> list[Target] | None:
     return None if name is None else [Target(name)]
 
 
-def _choose_tower(bundle: Bundle, wishes: Wishes, passed_over: dict[str, None]) -> Target:
+def _choose_tower(
+    bundle: Bundle, wishes: Wishes, device: int, passed_over: dict[str, None]
+) -> Target:
     tower, wanted = bundle.manifest.tower, _named(wishes.tower or wishes.target)
     if not wants_tensorrt_tower(wishes.tower):
-        return _first_usable(bundle, tower, wanted, passed_over)
+        return _first_usable(bundle, tower, wanted, device, passed_over)
     wanted = wanted if wanted and wanted[0].has_engines else ENGINE_TARGETS
     try:
-        return _first_usable(bundle, tower, wanted, passed_over)
+        return _first_usable(bundle, tower, wanted, device, passed_over)
     except MMExportError as error:
         raise MMExportError(f"VIT_TRT=1 puts the tower on TensorRT, but {error}") from error
 
 
 def _first_usable(
-    bundle: Bundle, component: Component, wanted: list[Target] | None, passed_over: dict[str, None]
+    bundle: Bundle,
+    component: Component,
+    wanted: list[Target] | None,
+    device: int,
+    passed_over: dict[str, None],
 ) -> Target:
     built = component.built_targets
     candidates = [target for target in built if wanted is None or target in wanted]
@@ -103,7 +109,7 @@ def _first_usable(
         if component.lacks_engines(target):
             command = bundle.rebuild_command(target)
             reasons.append(f"{target} has no engines yet: build them with {command}")
-        elif reason := unusable_reason(target):
+        elif reason := unusable_reason(target, device):
             reasons.append(f"{target} cannot run here: {reason}")
         else:
             passed_over |= dict.fromkeys(reasons)

@@ -53,6 +53,11 @@ def largest_sizes(profile: Profile) -> dict[str, int]:
     return {axis: bounds.max for axis, bounds in profile.items()}
 
 
+def has_few_shapes(profile: Profile) -> bool:
+    """As a tower has whose tiles, or images, are all of one size."""
+    return profile.keys() == {"items"} or "bands" in profile
+
+
 def use_of(profile: str) -> str:
     """The component's profile that a stage's is a part of."""
     return profile.partition("/")[0]

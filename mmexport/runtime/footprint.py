@@ -99,5 +99,6 @@ def _live_values(component: Component, profile: Profile, fuses: bool) -> int:
     if "context" in profile:  # a copy of one layer's keys and values
         keys = profile["context"].max
         heads = int(component.cache_ports[0].shape[1]) if fuses else sizes.heads
-        values += profile["batch"].max * 2 * heads * keys * sizes.head_dim
+        batch = max(each["batch"].max for each in component.profiles.values())
+        values += batch * 2 * heads * keys * sizes.head_dim
     return values if fuses else values + 2 * rows * sizes.heads * keys

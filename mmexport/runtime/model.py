@@ -38,7 +38,7 @@ from mmexport.runtime.sampling import RequestSettings
 from mmexport.runtime.scheduler import Scheduler
 from mmexport.runtime.states import StateRunner
 from mmexport.runtime.template import load_tokenizer
-from mmexport.runtime.tower import PROFILE, TowerRunner
+from mmexport.runtime.tower import TowerRunner
 from mmexport.runtime.vocabulary import Vocabulary
 
 
@@ -133,7 +133,7 @@ class LoadedModel:
     def prepare(self, tower: bool = True) -> None:
         """For a server, so that no stream waits while a GPU compiles for another request."""
         if tower:
-            self.tower.runner.open_shared(PROFILE)
+            self.tower.prepare()
         if self._backends and not self.manifest.writes_text:
             self.state_runner.runner.open_shared(PREFILL)
         elif self._backends and self._backends[-1].memory is not HOST:

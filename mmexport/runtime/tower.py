@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 
 from mmexport.runtime.backends.interface import Backend
-from mmexport.runtime.backends.memory import Tensor
-from mmexport.runtime.components import Component
+from mmexport.runtime.backends.memory import HOST, Tensor
+from mmexport.runtime.components import Component, has_few_shapes, largest_sizes
 from mmexport.runtime.errors import MMExportError, non_finite_error
 from mmexport.runtime.media.embeddings import Precomputed
 from mmexport.runtime.media.planned import PlannedMedia, TowerInputs
@@ -33,6 +33,15 @@ class TowerRunner:
     def runner(self) -> Runner:
         """Loaded on first use, since text and embeddings need no tower."""
         return self._load()
+
+    def prepare(self) -> None:
+        """Runs each of a few shapes once on a GPU, so that no request waits for its kernels."""
+        binding, memory = self.runner.binding(PROFILE), self.runner.last_memory
+        if memory is not HOST and has_few_shapes(self._profile):
+            for items in range(1, self.max_items + 1):
+                binding.bind(largest_sizes(self._profile) | {"items": items}, {})
+                binding.run({})
+            memory.synchronize()
 
     def encode(self, media: Sequence[PlannedMedia], require_finite: bool = True) -> Tensor | None:
         """A new [rows, hidden] for all the media in order. Each runs alone, so none can leak."""

@@ -51,6 +51,7 @@ class Device:
         self.streams, self.events, self.graphs = Streams(), {}, {}
         self.bytes_moved, self.calls = dict.fromkeys(Kind, 0), Counter()
         self.names, self.compute_capability = ["Stand-in GPU"] * 3, (8, 9)
+        self.other_capabilities = {}  # by GPU
         self.uuid = uuid.uuid4().bytes
         self.capacity, self.is_integrated = 1 << 32, False
         self.fault = None  # a status that has spoilt the context
@@ -155,7 +156,8 @@ class CudaRuntime:
     def cudaGetDeviceProperties(self, device):
         properties = real.cudaDeviceProp()
         properties.name = self._device.names[device].encode().ljust(256, b"\0")
-        properties.major, properties.minor = self._device.compute_capability
+        usual = self._device.compute_capability
+        properties.major, properties.minor = self._device.other_capabilities.get(device, usual)
         properties.totalGlobalMem = self._device.capacity
         properties.integrated = int(self._device.is_integrated)
         ctypes.memmove(properties.uuid.getPtr(), bytes([device]) + self._device.uuid[1:], 16)

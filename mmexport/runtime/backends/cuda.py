@@ -53,9 +53,9 @@ class Cuda:
         self._driver: Any = importlib.import_module("cuda.bindings.driver")
         self.device = device
         self._success = self.api.cudaError_t.cudaSuccess
-        (count,) = self._checked("cudaGetDeviceCount")
-        if not 0 <= device < count:
-            found = ", ".join(map(str, range(count)))
+        (self.device_count,) = self._checked("cudaGetDeviceCount")
+        if not 0 <= device < self.device_count:
+            found = ", ".join(map(str, range(self.device_count)))
             raise MMExportError(f"there is no GPU {device} here: choose --devices among {found}")
 
     def __call__(self, function: str, *arguments: Any) -> tuple[Any, ...]:

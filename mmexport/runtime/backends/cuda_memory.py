@@ -17,7 +17,7 @@ from mmexport.runtime.backends.memory import Array, Corner, Memory, Tensor
 from mmexport.runtime.errors import MMExportError
 
 LEGACY_STREAM = 1  # the handle of CUDA's stream 0, which is also DLPack's number for it
-SPARE_BLOCKS = 8
+SPARE_BLOCKS, LARGEST_SPARE = 8, 32 << 20
 # Written arrays are kept until a wait, and nothing waits for a GPU that runs only early stages.
 _MOST_STAGED, _MOST_STAGED_BYTES = 256, 1 << 28
 
@@ -60,9 +60,11 @@ class CudaMemory(Memory):
         return tensor
 
     def recycle(self, shape: tuple[int, ...], dtype: DTypeLike) -> Tensor:
-        """Keeps the last few blocks, since cudaFree waits for all that any library has queued."""
+        """Keeps a few small blocks, since cudaFree waits for all that any library has queued."""
         dtype = np.dtype(dtype)
         size = 1 << (math.prod(shape) * dtype.itemsize - 1).bit_length()
+        if size > LARGEST_SPARE:
+            return self.allocate(shape, dtype)
         block = self._spare(size) or self.allocate((size,), np.uint8)
         lease = Lease()
         weakref.finalize(lease, self._spares.append, (block, lease.readers)).atexit = False

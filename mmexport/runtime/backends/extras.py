@@ -54,9 +54,17 @@ def driver_gpus() -> list[Gpu]:
     return [describe(number("cuDeviceGet", ordinal)) for ordinal in range(count)]
 
 
-def machine_gpu() -> Gpu | None:
-    """The first, even if the bindings are missing or too new for the driver."""
-    return cuda.find_gpu() or next(iter(driver_gpus()), None)
+def machine_gpus() -> list[Gpu]:
+    """Even if the bindings are missing or too new for the driver."""
+    if cuda.find_gpu() is None:
+        return driver_gpus()
+    return [cuda.Cuda(device).describe() for device in range(cuda.Cuda(0).device_count)]
+
+
+def machine_gpu(device: int = 0) -> Gpu | None:
+    """The first stands in for a number that is not there, which is refused when it is opened."""
+    gpus = machine_gpus()
+    return next(iter(gpus[device:] or gpus), None)
 
 
 def driver_text(gpu: Gpu) -> str:

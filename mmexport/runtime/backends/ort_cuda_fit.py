@@ -13,7 +13,10 @@ _FIRST_WITH_ALL_PRECISIONS = (1, 25)
 _FIRST_COMPLETE = (1, 28)
 DIRECT_BATCH = 4  # above this, MatMulNBits needs CUTLASS or it restores each 8-bit matrix
 _HEAD_MULTIPLE = 8  # of fused attention's head sizes
-_UPGRADE = "install onnxruntime-gpu 1.32 or later, which needs Python 3.11 and a CUDA 13 driver"
+_UPGRADE = (
+    "install onnxruntime-gpu 1.32 or later, which needs Python 3.11 and a CUDA 13 driver, and has "
+    "no code for V100 or B200"
+)
 
 
 def decode_batch(component: Component) -> int:

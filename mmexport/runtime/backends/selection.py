@@ -28,11 +28,11 @@ def missing_library_reason(target: Target) -> str | None:
     return None
 
 
-def unusable_reason(target: Target) -> str | None:
-    """Why `target` cannot run here, or None if it can."""
+def unusable_reason(target: Target, device: int = 0) -> str | None:
+    """Why `target` cannot run here, on that GPU, or None if it can."""
     if target == Target.CPU:
         return missing_library_reason(target)
-    if (gpu := extras.machine_gpu()) is None:
+    if (gpu := extras.machine_gpu(device)) is None:
         return missing_library_reason(target) or cuda.missing_gpu_reason()
     return (
         hopeless_reason(target, gpu)
@@ -117,10 +117,10 @@ def _bindings_reason(target: Target, gpu: Gpu) -> str | None:
     return _too_new("the installed cuda-bindings", major, gpu, hint)
 
 
-def first_usable(targets: Sequence[Target]) -> Target:
+def first_usable(targets: Sequence[Target], device: int) -> Target:
     reasons = []
     for target in targets:
-        if (reason := unusable_reason(target)) is None:
+        if (reason := unusable_reason(target, device)) is None:
             return target
         reasons.append(f"{target} cannot run here: {reason}")
     raise MMExportError("; ".join(reasons))

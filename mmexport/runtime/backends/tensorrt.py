@@ -25,7 +25,7 @@ from mmexport.runtime.backends.tensorrt_log import log_of
 from mmexport.runtime.bundle import Bundle
 from mmexport.runtime.cache_folder import Memo
 from mmexport.runtime.choices import Target
-from mmexport.runtime.components import Component, Profile, Stage
+from mmexport.runtime.components import Component, Profile, Stage, has_few_shapes
 from mmexport.runtime.errors import MMExportError
 
 MODULES = {Target.TENSORRT: "tensorrt", Target.TENSORRT_RTX: "tensorrt_rtx"}
@@ -53,11 +53,6 @@ def _runtime(trt: Any, device: int) -> Any:
 def _require(trt: Any, stage: Stage, succeeded: bool, failure: str) -> None:
     if not succeeded:
         raise MMExportError(f"TensorRT failed in {stage.name}: {log_of(trt).with_cause(failure)}")
-
-
-def _has_few_shapes(profile: Profile) -> bool:
-    """As a tower has whose tiles, or images, are all of one size."""
-    return profile.keys() == {"items"} or "bands" in profile
 
 
 def _destroy(held: list[Any], program: "TensorRTProgram") -> None:
@@ -144,7 +139,7 @@ class TensorRTProgram(Program):
         # A capture would keep the general kernels for good.
         eager = captured or self._backend.compiles_eagerly
         with self.memory.cuda.current():
-            context = self.contexts.create(eager or _has_few_shapes(self._profiles[profile]))
+            context = self.contexts.create(eager or has_few_shapes(self._profiles[profile]))
             self.require(context is not None, "no execution context could be created")
             # Engines list their layers in detail, and naming each one slows every run.
             context.nvtx_verbosity = self._backend.trt.ProfilingVerbosity.NONE
