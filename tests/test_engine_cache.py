@@ -69,11 +69,12 @@ def test_the_key_covers_all_that_an_engine_depends_on(folder, monkeypatch):
     job = engines.EngineJob(built, RTX, decoder, decoder.targets[RTX][0])
     assert job.key == job.stage.engine.key  # wherever the bundle has moved to
     other_weights = decoder.model_copy(update={"export": Export(digests={decoder.weights: "0"})})
+    wider = with_limits(manifest, WantedLimits(700, 4)).decoder.profiles
     keys = [
         job.key,
         replace(job, stage=decoder.targets[Target.CPU][0]).key,
         replace(job, component=other_weights).key,
-        replace(job, component=with_limits(manifest, WantedLimits(700, 4)).decoder).key,
+        replace(job, stage=job.stage.model_copy(update={"profiles": tuple(wider.items())})).key,
         replace(job, bundle=Bundle(folder, manifest.model_copy(update={"precision": "bf16"}))).key,
     ]
     for version, target, name, capability in [

@@ -5,7 +5,7 @@ import onnx_ir as ir
 import onnxruntime
 import pytest
 
-from mmexport import Pipeline
+from mmexport import MMExportError, Pipeline
 from mmexport.export.build import build
 from mmexport.export.limits import WantedLimits
 from mmexport.export.lowering import ort_integers
@@ -181,7 +181,9 @@ def test_one_corrupted_int4_scale_fails_the_probes(quantized, tmp_path):
 
     folder = copy_of(built.folder, tmp_path)
     overwrite_weight(folder, "decoder", f"{name}/scales", corrupt)
-    for target in built.manifest.targets:
+    with pytest.raises(MMExportError, match="discarded, because decoder probe, cuda"):
+        rebuild(folder, None, BuildOptions([Target.CUDA]), print)  # which repacks the weights
+    for target in (Target.CPU, RTX):
         failed = [c.subject for c in check_probes(Bundle.open(folder), [target]) if c.failed]
         assert failed
         assert all(subject.startswith("decoder probe") for subject in failed)
