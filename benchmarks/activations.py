@@ -5,14 +5,14 @@ import math
 import onnx_ir as ir
 
 from benchmarks.commands import mmexport, parse_arguments, scratch_folder
-from mmexport.export.completion import lower_stages
-from mmexport.export.engines import EngineJob
-from mmexport.export.recipes import Recipe
-from mmexport.runtime.bundle import Bundle
-from mmexport.runtime.choices import Target
-from mmexport.runtime.components import Range
-from mmexport.runtime.media.specs import Square
-from tests import published
+from mmexport.export.engines.builder import EngineJob
+from mmexport.export.finalize import lower_stages
+from mmexport.export.plan.stages import Recipe
+from mmexport.runtime.bundle.components import Range
+from mmexport.runtime.bundle.folder import Bundle
+from mmexport.runtime.bundle.preprocessing import Square
+from mmexport.runtime.enums import Target
+from tests.helpers import published
 
 RTX = Target.TENSORRT_RTX
 SHRUNK = ("items", "patches", "tokens", "windows", "sequence", "context", "window")

@@ -1,10 +1,10 @@
 """Builds bf16 TensorRT-RTX engines at each family's published widths, with two layers."""
 
 from benchmarks.commands import mmexport, parse_arguments, scratch_folder
-from mmexport.runtime.bundle import Bundle
-from mmexport.runtime.choices import Lowering, Target
-from mmexport.runtime.footprint import estimated_needs
-from tests import published
+from mmexport.runtime.bundle.folder import Bundle
+from mmexport.runtime.bundle.memory_estimate import estimated_needs
+from mmexport.runtime.enums import Lowering, Target
+from tests.helpers import published
 
 RTX = Target.TENSORRT_RTX
 COLUMNS = ("model", "lowering", "component", "engine over weights", "fused", "activations, MB")

@@ -7,8 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from benchmarks.commands import mmexport, parse_arguments, scratch_folder
-from mmexport.runtime.bundle import Bundle
-from tests import published
+from mmexport.runtime.bundle.folder import Bundle
+from tests.helpers import published
 
 COMPARED = ("Qwen2-VL-2B", "GLM-ASR-Nano")
 STAGED = ("Qwen2-VL-7B",)

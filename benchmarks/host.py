@@ -8,19 +8,19 @@ from contextlib import contextmanager
 import pytest
 
 from benchmarks.commands import mmexport, scratch_folder
-from mmexport.export.engines import profile_shapes
+from mmexport.export.engines.builder import profile_shapes
 from mmexport.runtime.backends.cuda import CUDA_MODULE
-from mmexport.runtime.bundle import Bundle
-from mmexport.runtime.choices import Lowering, Target
-from mmexport.runtime.messages import read_messages
-from mmexport.runtime.model import LoadedModel
-from mmexport.runtime.placement import place
+from mmexport.runtime.backends.selection import place
+from mmexport.runtime.bundle.folder import Bundle
+from mmexport.runtime.enums import Lowering, Target
+from mmexport.runtime.executor.executor import LoadedModel
+from mmexport.runtime.inputs.messages import read_messages
 from mmexport.runtime.result import finish
-from mmexport.runtime.sampling import override
-from tests import checkpoints
+from mmexport.runtime.sampling.params import override
+from tests.helpers import checkpoints
+from tests.helpers.support import ask
 from tests.stand_ins.cuda_runtime import CudaDriver
 from tests.stand_ins.idle import IdleCuda, idle_tensorrt_rtx
-from tests.support import ask
 
 RTX = Target.TENSORRT_RTX
 CONTEXTS, NEW_TOKENS, RUNS = (128, 8192), 120, 25

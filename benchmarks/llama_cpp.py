@@ -3,8 +3,8 @@
 import re
 import subprocess
 
-from mmexport.export.bench import Timing
-from mmexport.runtime.media.threads import compute_threads
+from mmexport.diagnostics.bench import Timing
+from mmexport.runtime.utils import compute_threads
 
 
 def contender(binary, model, projector, image, prompt, new_tokens):

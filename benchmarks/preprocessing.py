@@ -13,13 +13,13 @@ from transformers.image_utils import load_image
 from transformers.video_utils import load_video
 
 from benchmarks.commands import release_freed_memory, scratch_folder
-from mmexport.export.meters import peak_memory, resident_bytes
-from mmexport.export.planning import read_source
-from mmexport.runtime.manifest import Source
-from mmexport.runtime.media.planning import plan_media
-from mmexport.runtime.messages import read_messages
-from tests import published
-from tests.support import CAT, ask, photo, speech
+from mmexport.diagnostics.roofline import peak_memory, resident_bytes
+from mmexport.export.portable.source_model import read_source
+from mmexport.runtime.bundle.manifest import Source
+from mmexport.runtime.inputs.messages import read_messages
+from mmexport.runtime.media.processors.registry import plan_media
+from tests.helpers import published
+from tests.helpers.support import CAT, ask, photo, speech
 
 CONTEXT, RATE = 18432, 30
 HAS_TORCHVISION = transformers.utils.is_torchvision_available()

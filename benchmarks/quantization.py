@@ -9,17 +9,17 @@ import numpy as np
 import torch
 
 from benchmarks.commands import mmexport, scratch_folder
-from mmexport.calibration.answers import follow
+from mmexport.calibration.evaluate import follow
 from mmexport.calibration.samples import QUESTIONS
-from mmexport.export.cpu_check import CpuCheckBackend
-from mmexport.export.reference import Reference
+from mmexport.export.verify.cpu_backend import CpuCheckBackend
+from mmexport.export.verify.reference import Reference
 from mmexport.runtime.backends.ort import OrtBackend
-from mmexport.runtime.bundle import Bundle
-from mmexport.runtime.choices import Target
-from mmexport.runtime.messages import read_messages
-from mmexport.runtime.model import LoadedModel
-from mmexport.runtime.placement import Placement
-from tests.support import PHOTOS, ask
+from mmexport.runtime.backends.selection import Placement
+from mmexport.runtime.bundle.folder import Bundle
+from mmexport.runtime.enums import Target
+from mmexport.runtime.executor.executor import LoadedModel
+from mmexport.runtime.inputs.messages import read_messages
+from tests.helpers.support import PHOTOS, ask
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 CALIBRATION = [

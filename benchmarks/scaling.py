@@ -9,16 +9,16 @@ import numpy as np
 
 from benchmarks.commands import mmexport, release_freed_memory, scratch_folder
 from mmexport import Pipeline
-from mmexport.export.assembly import assemble
-from mmexport.export.limits import WantedLimits
-from mmexport.export.meters import peak_memory, resident_bytes
-from mmexport.export.planning import plan_manifest, read_source
-from mmexport.export.weights import WeightStore
+from mmexport.diagnostics.roofline import peak_memory, resident_bytes
+from mmexport.export.options import WantedLimits
+from mmexport.export.portable.source_model import plan_manifest, read_source
+from mmexport.export.portable.trace import assemble
+from mmexport.export.portable.weights import WeightStore
 from mmexport.graphs.blocks import weights_of
-from mmexport.runtime.choices import Precision
-from mmexport.runtime.manifest import Source
-from tests import checkpoints, published
-from tests.support import CAT, ask, pan, photo, speech
+from mmexport.runtime.bundle.manifest import Source
+from mmexport.runtime.enums import Precision
+from tests.helpers import checkpoints, published
+from tests.helpers.support import CAT, ask, pan, photo, speech
 
 RUNS, FP32 = 3, Precision.FP32
 

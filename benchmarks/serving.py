@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from benchmarks.commands import mmexport, scratch_folder
 from benchmarks.quantization import MODEL
 from mmexport import Pipeline
-from tests.support import PHOTOS, ask, photo, say
+from tests.helpers.support import PHOTOS, ask, photo, say
 
 BATCH, NEW_TOKENS = 8, 64
 SETTINGS = {"max_new_tokens": NEW_TOKENS, "ignore_eos": True, "temperature": 0}

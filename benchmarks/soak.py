@@ -13,9 +13,9 @@ import psutil
 
 from benchmarks.commands import mmexport, scratch_folder
 from mmexport import Pipeline
-from tests import checkpoints
-from tests.servers import http_server, image_part, wait_until
-from tests.support import CAT, ask, photo
+from tests.helpers import checkpoints
+from tests.helpers.servers import http_server, image_part, wait_until
+from tests.helpers.support import CAT, ask, photo
 
 CLIENTS, ROUNDS, QUESTIONS = 32, 10, 50
 MALFORMED = [

@@ -9,16 +9,16 @@ from pathlib import Path
 from benchmarks import llama_cpp
 from benchmarks.commands import mmexport, scratch_folder
 from benchmarks.quantization import MODEL, write_requests
-from mmexport.export.bench import Timing, bench, contender_of, speedup
-from mmexport.export.ceilings import bytes_per_token
-from mmexport.export.sample import PROMPT
-from mmexport.runtime.bundle import Bundle
-from mmexport.runtime.choices import Target
-from mmexport.runtime.choosing import Chosen
-from mmexport.runtime.loading import load_model
-from tests import published
-from tests.media_files import write_audio
-from tests.support import CAT, PHOTOS, ask, speech
+from mmexport.diagnostics.bench import Timing, bench, contender_of, speedup
+from mmexport.diagnostics.roofline import bytes_per_token
+from mmexport.export.sample_request import PROMPT
+from mmexport.runtime.backends.selection import Chosen
+from mmexport.runtime.bundle.folder import Bundle
+from mmexport.runtime.enums import Target
+from mmexport.runtime.executor.executor import load_model
+from tests.helpers import published
+from tests.helpers.media_files import write_audio
+from tests.helpers.support import CAT, PHOTOS, ask, speech
 
 SMOLVLM, NEW_TOKENS = "SmolVLM-256M", 64
 MODELS, SCHEMES = (SMOLVLM, "Qwen2-VL-2B", "GLM-ASR-Nano"), ("fp32", "w8a8")

@@ -6,8 +6,8 @@ from unittest.mock import patch
 
 from benchmarks.commands import mmexport, python, scratch_folder
 from benchmarks.quantization import MODEL
-from mmexport.runtime.bundle import Bundle
-from tests.support import CAT
+from mmexport.runtime.bundle.folder import Bundle
+from tests.helpers.support import CAT
 
 RUNS = 5
 LOAD = "import sys, os, mmexport; mmexport.Pipeline(sys.argv[1]); os._exit(0)"

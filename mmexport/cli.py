@@ -9,10 +9,9 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from mmexport import __version__, cli_build, cli_encode, cli_examine, cli_run, cli_serve
-from mmexport.cli_options import (
-    spread_files,
-)
+from mmexport import __version__
+from mmexport.commands import build, diagnose, run, serve
+from mmexport.commands.options import spread_files
 from mmexport.runtime.errors import MMExportError
 
 app = typer.Typer(
@@ -32,15 +31,15 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-app.command(epilog=cli_build.EXAMPLE)(cli_build.build)
-app.command(epilog=cli_run.EXAMPLE)(cli_run.run)
-app.command(epilog=cli_serve.SERVE_EXAMPLE)(cli_serve.serve)
-app.command(epilog=cli_serve.TRITON_EXAMPLE)(cli_serve.triton)
-app.command(epilog=cli_encode.EXAMPLE)(cli_encode.encode)
-app.command(epilog=cli_examine.VERIFY_EXAMPLE)(cli_examine.verify)
-app.command(epilog=cli_examine.INSPECT_EXAMPLE)(cli_examine.inspect)
-app.command(epilog=cli_examine.BENCH_EXAMPLE)(cli_examine.bench)
-app.command(epilog=cli_examine.DOCTOR_EXAMPLE)(cli_examine.doctor)
+app.command(epilog=build.BUILD_EXAMPLE)(build.build)
+app.command(epilog=run.RUN_EXAMPLE)(run.run)
+app.command(epilog=serve.SERVE_EXAMPLE)(serve.serve)
+app.command(epilog=serve.TRITON_EXAMPLE)(serve.triton)
+app.command(epilog=run.ENCODE_EXAMPLE)(run.encode)
+app.command(epilog=diagnose.VERIFY_EXAMPLE)(diagnose.verify)
+app.command(epilog=diagnose.INSPECT_EXAMPLE)(diagnose.inspect)
+app.command(epilog=diagnose.BENCH_EXAMPLE)(diagnose.bench)
+app.command(epilog=diagnose.DOCTOR_EXAMPLE)(diagnose.doctor)
 
 
 @app.callback()
@@ -58,7 +57,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a legacy code page lacks most characters
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
     if "--help" not in sys.argv:
-        from mmexport.runtime.media.limits import lift_pillows_limit
+        from mmexport.runtime.media.io.sources import lift_pillows_limit
 
         lift_pillows_limit()
     logger = logging.getLogger("mmexport")

@@ -14,20 +14,19 @@ import onnx_ir as ir
 import pytest
 from filelock import FileLock
 
-from mmexport.export import assembly
 from mmexport.export.build import build
-from mmexport.export.limits import WantedLimits
-from mmexport.export.options import BuildOptions, WantedQuantization
+from mmexport.export.options import BuildOptions, WantedLimits, WantedQuantization
+from mmexport.export.portable import trace as portable_trace
 from mmexport.export.rebuild import rebuild
 from mmexport.runtime.backends.ort import OrtBackend
-from mmexport.runtime.bundle import Bundle
-from mmexport.runtime.choices import Precision, Scheme, Target
-from mmexport.runtime.manifest import Source
-from tests.executions import VARIANTS
-from tests.families import WRITERS, write_samples
-from tests.running import loaded
+from mmexport.runtime.bundle.folder import Bundle
+from mmexport.runtime.bundle.manifest import Source
+from mmexport.runtime.enums import Precision, Scheme, Target
+from tests.helpers.executions import VARIANTS
+from tests.helpers.families import WRITERS, write_samples
+from tests.helpers.running import loaded
+from tests.helpers.support import copy_of, shared_reference
 from tests.stand_ins.gpu import StandInGpu
-from tests.support import copy_of, shared_reference
 
 # More than one prefill chunk, and not a multiple of the cache's rounding.
 MAX_CONTEXT = 700
@@ -37,7 +36,7 @@ SHARED = "shared_"
 @pytest.fixture(scope="session", autouse=True)
 def _trace_each_block_once(once):
     """Tracing is most of a tiny build, and many builds, in any worker, have the same blocks."""
-    trace = assembly.trace
+    trace = portable_trace.trace
 
     def remembered(block, precision):
         def write(folder):
@@ -47,7 +46,7 @@ def _trace_each_block_once(once):
         return ir.from_proto(onnx.GraphProto.FromString((folder / "graph").read_bytes()))
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(assembly, "trace", remembered)
+        patch.setattr(portable_trace, "trace", remembered)
         yield
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from benchmarks import host, llama_cpp, soak
-from mmexport.export.bench import Timing
+from mmexport.diagnostics.bench import Timing
 from tests.stand_ins.idle import IdleCuda
 
 

@@ -8,14 +8,13 @@ import pytest
 import typer
 
 from mmexport import Pipeline, cli
-from mmexport.cli_options import spread_files
-from mmexport.export import meters
-from mmexport.export.bench import bench
-from mmexport.export.bench_table import lines_of
-from mmexport.runtime.choices import Target
-from mmexport.runtime.choosing import Chosen
-from tests import source_model
-from tests.support import (
+from mmexport.commands.options import spread_files
+from mmexport.diagnostics import roofline
+from mmexport.diagnostics.bench import bench, report_lines
+from mmexport.runtime.backends.selection import Chosen
+from mmexport.runtime.enums import Target
+from tests.helpers import source_model
+from tests.helpers.support import (
     CAT,
     ROCKET,
     ask,
@@ -177,14 +176,14 @@ def test_bench_measures_both_sides_on_the_same_work(folder):
     cache = 3 * 2 * 32 * (report["prompt_tokens"] + 3)
     assert report["ceilings"]["bytes_per_token"] == 4 * (weights + cache)
     assert report["peak_bytes"]["host"] > 4 * weights
-    assert "speed-up" in "".join(lines_of(report))
+    assert "speed-up" in "".join(report_lines(report))
 
 
 def test_bench_measures_a_gpus_memory_and_bandwidth(bundle, request, monkeypatch):
     built = bundle("qwen2_vl", "fp16")  # before the stand-ins take the libraries' places
     request.getfixturevalue("stand_in_gpu").accept_engines_of(built)
-    monkeypatch.setattr(meters, "_STREAMED_BYTES", 1 << 20)
+    monkeypatch.setattr(roofline, "_STREAMED_BYTES", 1 << 20)
     chosen = Chosen(Target.TENSORRT_RTX, Target.TENSORRT_RTX, (0,))
     report = bench(built, chosen, ask("Say.", CAT), 3, 1, None, print)
     assert report["peak_bytes"]["gpu"] > 3 * 2 * 3 * 2 * 704 * 16 * 2  # the cache alone
-    assert "on the gpu" in "".join(lines_of(report))
+    assert "on the gpu" in "".join(report_lines(report))

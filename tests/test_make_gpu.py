@@ -13,15 +13,15 @@ import pytest
 from benchmarks.gpu import __main__ as command
 from benchmarks.gpu import backend, checks, environment, report, steps
 from benchmarks.gpu.steps import Outcome, Steps
-from mmexport.export.reference import Reference
+from mmexport.export.verify.reference import Reference
 from mmexport.runtime.backends import cuda, extras
 from mmexport.runtime.backends.cuda import Gpu
-from mmexport.runtime.choices import Target
-from mmexport.runtime.decoder import DecoderRunner
-from mmexport.runtime.messages import read_messages
-from tests import source_model
+from mmexport.runtime.enums import Target
+from mmexport.runtime.inputs.messages import read_messages
+from mmexport.runtime.runners.decoder import DecoderRunner
+from tests.helpers import source_model
+from tests.helpers.support import CAT, ask, photo
 from tests.stand_ins import driver_library, rehearsal
-from tests.support import CAT, ask, photo
 
 pytestmark = pytest.mark.skipif(bool(cuda.find_gpu()), reason="this machine has a GPU")
 

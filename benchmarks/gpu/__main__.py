@@ -17,9 +17,9 @@ from benchmarks.gpu.environment import ROOT, obstacle, pip_install
 from benchmarks.gpu.job import Job
 from benchmarks.gpu.steps import Outcome, Steps
 from mmexport.runtime.backends import extras
+from mmexport.runtime.backends.availability import hopeless_reason
 from mmexport.runtime.backends.cuda import Gpu
-from mmexport.runtime.backends.selection import hopeless_reason
-from mmexport.runtime.choices import Precision, Target
+from mmexport.runtime.enums import Precision, Target
 
 TARGETS = [target for target in Target if target != Target.CPU]
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"

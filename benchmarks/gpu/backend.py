@@ -9,21 +9,21 @@ import numpy as np
 
 from benchmarks.gpu import checks
 from benchmarks.gpu.job import Facts, Job
-from mmexport.export.bench import contender_of, greedy_in_full
-from mmexport.export.ceilings import bytes_per_token
+from mmexport.diagnostics.bench import contender_of, greedy_in_full
+from mmexport.diagnostics.roofline import bytes_per_token
 from mmexport.export.options import BuildOptions
 from mmexport.export.rebuild import rebuild
-from mmexport.runtime.backends.selection import unusable_reason
-from mmexport.runtime.bundle import Bundle
-from mmexport.runtime.choices import Target
-from mmexport.runtime.comparison import Check
-from mmexport.runtime.messages import read_messages
-from mmexport.runtime.model import LoadedModel
-from mmexport.runtime.placement import place
-from mmexport.runtime.prompt import Prompt
-from mmexport.runtime.request import Request
+from mmexport.runtime.backends.availability import unusable_reason
+from mmexport.runtime.backends.selection import place
+from mmexport.runtime.bundle.folder import Bundle
+from mmexport.runtime.enums import Target
+from mmexport.runtime.executor.executor import LoadedModel
+from mmexport.runtime.executor.request import Request
+from mmexport.runtime.inputs.messages import read_messages
+from mmexport.runtime.inputs.prompt import Prompt
 from mmexport.runtime.result import Result, finish
-from mmexport.runtime.sampling import override
+from mmexport.runtime.runners.tolerances import Check
+from mmexport.runtime.sampling.params import override
 
 FIRST_TOKEN = ("first_token_seconds", "tower_seconds", "prefill_seconds")
 

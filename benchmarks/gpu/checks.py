@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmexport.runtime.backends.memory import Array, Tensor
-from mmexport.runtime.comparison import Check, Verdict, judge, relative_error
-from mmexport.runtime.decoder import DecoderRunner
-from mmexport.runtime.model import LoadedModel
-from mmexport.runtime.probes import tolerance_of
-from mmexport.runtime.prompt import Prompt
+from mmexport.runtime.backends.base import Tensor
+from mmexport.runtime.executor.executor import LoadedModel
+from mmexport.runtime.inputs.prompt import Prompt
+from mmexport.runtime.runners.decoder import DecoderRunner
+from mmexport.runtime.runners.probe import tolerance_of
+from mmexport.runtime.runners.tolerances import Check, Verdict, judge, relative_error
+from mmexport.runtime.utils import Array
 
 
 class Expected(NamedTuple):

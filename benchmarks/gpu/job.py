@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from mmexport.export.limits import WantedLimits
-from mmexport.export.sample import PROMPT
-from mmexport.runtime.choices import Precision
-from mmexport.runtime.manifest import Source
-from mmexport.runtime.messages import Messages, single_question
-from mmexport.runtime.record import Record
+from mmexport.export.options import WantedLimits
+from mmexport.export.sample_request import PROMPT
+from mmexport.runtime.bundle.contract import Record
+from mmexport.runtime.bundle.manifest import Source
+from mmexport.runtime.enums import Precision
+from mmexport.runtime.inputs.messages import Messages, single_question
 
 # What a step has found, as it goes. A list adds to the earlier one of its name.
 Facts = Iterator[dict[str, Any]]

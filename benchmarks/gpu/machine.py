@@ -3,8 +3,8 @@
 from statistics import median
 
 from benchmarks.gpu.job import Facts, Job
-from mmexport.export import meters
-from mmexport.export.doctor import diagnosis
+from mmexport.diagnostics import roofline
+from mmexport.diagnostics.doctor import diagnosis
 from mmexport.runtime.backends.cuda_memory import CudaMemory
 
 
@@ -12,4 +12,4 @@ def describe(job: Job) -> Facts:
     for line in diagnosis():
         yield {"doctor": [line]}
     memory = CudaMemory()
-    yield {"bandwidth": median(meters.bandwidth(memory) for _ in range(job.runs))}
+    yield {"bandwidth": median(roofline.bandwidth(memory) for _ in range(job.runs))}

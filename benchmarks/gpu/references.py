@@ -8,17 +8,16 @@ import numpy as np
 from benchmarks.gpu import checks
 from benchmarks.gpu.backend import answer, medians
 from benchmarks.gpu.job import Facts, Job
+from mmexport.diagnostics.roofline import bytes_per_token
 from mmexport.export.build import build
-from mmexport.export.ceilings import bytes_per_token
-from mmexport.export.limits import WantedLimits
-from mmexport.export.options import BuildOptions
-from mmexport.export.reference import Reference
-from mmexport.runtime.bundle import Bundle
-from mmexport.runtime.choices import Precision, Target
-from mmexport.runtime.choosing import Chosen
+from mmexport.export.options import BuildOptions, WantedLimits
+from mmexport.export.verify.reference import Reference
+from mmexport.runtime.backends.selection import Chosen
+from mmexport.runtime.bundle.folder import Bundle
+from mmexport.runtime.enums import Precision, Target
 from mmexport.runtime.errors import MMExportError
-from mmexport.runtime.loading import load_model
-from mmexport.runtime.messages import read_messages
+from mmexport.runtime.executor.executor import load_model
+from mmexport.runtime.inputs.messages import read_messages
 
 
 def export(job: Job) -> Facts:

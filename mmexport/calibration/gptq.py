@@ -4,19 +4,24 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mmexport.calibration.encoding import (
+from mmexport.calibration.observers import moments_of, output_error
+from mmexport.calibration.rounding import (
     Kind,
     Rounded,
     as_stored,
     full_scales,
     in_blocks,
+    round_plainly,
     storage_type,
     weight_levels,
 )
+from mmexport.runtime.bundle.contract import BLOCK
 
 DAMPING = 0.03  # of the mean of the diagonal: a few samples leave many directions unseen
 SHRINKS = (1, 0.95, 0.9, 0.85, 0.8, 0.75, 0.7)
 _STRIDE = 64  # inputs rounded between two updates of all the rest
+
+GROUP = 8  # experts that share each of GPTQ's many small steps
 
 
 def round_with_feedback(weight: Tensor, moments: Tensor, kind: Kind, dtype: torch.dtype) -> Rounded:
@@ -72,3 +77,45 @@ def _feedback(moments: Tensor, order: Tensor) -> Tensor:
     factor = torch.diag_embed(ordered.diagonal(dim1=-2, dim2=-1))
     result: Tensor = torch.linalg.solve_triangular(ordered, factor, upper=True, left=False)
     return result
+
+
+def quantize_experts(
+    gate_up: Tensor, down: Tensor, routed: Tensor | None, is_small: bool, dtype: torch.dtype
+) -> tuple[list[tuple[Rounded, float]], int]:
+    """Both stacks with their worst expert's error, and how many experts had no rows.
+
+    A row of `routed` is an input, followed by every expert's weight for it.
+    """
+    count, width, inner = down.shape
+    kind: Kind = "int4" if is_small and width % BLOCK == inner % BLOCK == 0 else "int8"
+    routed = gate_up.new_zeros(0, width + count).float() if routed is None else routed
+    firsts, seconds, unseen = [], [], 0
+    for group in torch.arange(count).split(GROUP):
+        rows = [routed[routed[:, width + expert] != 0, :width] for expert in group.tolist()]
+        unseen += sum(not len(own) for own in rows)
+        first = gate_up[group].float().mT
+        firsts.append(_quantize(first, rows, kind, dtype))
+        both = (own @ weight for own, weight in zip(rows, first, strict=True))
+        rows = [functional.silu(x[:, 0::2]) * x[:, 1::2] for x in both]
+        seconds.append(_quantize(down[group].float().mT, rows, kind, dtype))
+    return [_joined(firsts), _joined(seconds)], unseen
+
+
+def _quantize(
+    weights: Tensor, rows: list[Tensor], kind: Kind, dtype: torch.dtype
+) -> tuple[Rounded, float]:
+    rounded, worst = round_plainly(weights, kind, dtype), 0.0
+    if used := [index for index, own in enumerate(rows) if len(own)]:
+        moments = torch.stack([moments_of(rows[index]) for index in used])
+        better = round_with_feedback(weights[used], moments, kind, dtype)
+        rounded.values[used], rounded.scales[used] = better.values, better.scales
+    for index in used:
+        own = Rounded(kind, rounded.values[index], rounded.scales[index])
+        worst = max(worst, output_error(rows[index], weights[index], own))
+    return rounded, worst
+
+
+def _joined(groups: list[tuple[Rounded, float]]) -> tuple[Rounded, float]:
+    parts, errors = zip(*groups, strict=True)
+    values = torch.cat([part.values for part in parts])
+    return Rounded(parts[0].kind, values, torch.cat([part.scales for part in parts])), max(errors)

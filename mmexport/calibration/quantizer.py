@@ -8,19 +8,18 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from mmexport.calibration import smoothing
-from mmexport.calibration.encoding import InputRounding, Kind, Rounded, round_plainly
-from mmexport.calibration.experts import quantize_experts
-from mmexport.calibration.gptq import round_with_feedback
-from mmexport.calibration.shelf import Shelf
-from mmexport.calibration.statistics import MatrixStatistics, StepStatistics, output_error
-from mmexport.calibration.walk import Stop
+from mmexport.calibration.gptq import quantize_experts, round_with_feedback
+from mmexport.calibration.layerwise import Shelf, Stop
+from mmexport.calibration.observers import MatrixStatistics, StepStatistics, output_error
+from mmexport.calibration.rounding import InputRounding, Kind, Rounded, round_plainly
+from mmexport.calibration.smoothquant import fp8_input, int8_input, scaled_input
 from mmexport.graphs.blocks import Step, Weight, weights_of
+from mmexport.graphs.fp16_overflow import SAFE_PEAK
 from mmexport.graphs.layers import ExpertStack
 from mmexport.graphs.torch_backend import PIECE, Modules, changing_inputs
-from mmexport.graphs.widening import SAFE_PEAK
-from mmexport.runtime.choices import Scheme
-from mmexport.runtime.quality import BLOCK, Quantization
+from mmexport.runtime.bundle.components import Quantization
+from mmexport.runtime.bundle.contract import BLOCK
+from mmexport.runtime.enums import Scheme
 
 SHARE_AT_8_BITS = 1 / 4  # of the layers' weights in a calibrated int4 component
 # The squared relative error that rounding one matmul's input may cause in its layer's result.
@@ -157,19 +156,19 @@ class Quantizer:
         self, stop: Stop, module: str, weight: Tensor, seen: MatrixStatistics
     ) -> InputRounding | None:
         if self._scheme == Scheme.FP8:
-            return smoothing.fp8_input(seen, self._dtype)
+            return fp8_input(seen, self._dtype)
         if self._scheme == Scheme.INT4:
             return None
         block = stop.steps[self._name].block
         is_delicate = module in _DELICATE and "past_key" in block.inputs
         if self._scheme == Scheme.W8A8 and not is_delicate:
-            rounding = smoothing.int8_input(weight, seen, self._dtype)
+            rounding = int8_input(weight, seen, self._dtype)
             assert rounding.factors is not None
             scaled = {f"{module}.weight": weight / rounding.factors[:, None]}
             with changing_inputs(block, {module: rounding.rounded}):
                 if stop.harm(self._name, scaled) <= MOST_INPUT_HARM:
                     return rounding
-        return smoothing.scaled_input(weight, seen, self._dtype)
+        return scaled_input(weight, seen, self._dtype)
 
     def _promote(self, sizes: dict[Weight, int]) -> None:
         """To 8 bits: the matrices that do most harm for their size."""

@@ -10,14 +10,14 @@ from itertools import cycle
 from pathlib import Path
 from typing import TypeVar
 
-from mmexport.runtime import transcription
+from mmexport.runtime.bundle.preprocessing import KINDS, Kind, MediaSpecs
 from mmexport.runtime.errors import MMExportError
-from mmexport.runtime.instructions import lacks_instruction
-from mmexport.runtime.media.embeddings import Embedded
-from mmexport.runtime.media.planning import check_kinds
-from mmexport.runtime.media.specs import KINDS, Kind, MediaSpecs
-from mmexport.runtime.messages import Messages, Turn, read_messages, single_question
-from mmexport.runtime.request_file import Line, lines_of
+from mmexport.runtime.executor import transcription
+from mmexport.runtime.executor.transcription import lacks_instruction
+from mmexport.runtime.inputs.json_requests import Line, lines_of
+from mmexport.runtime.inputs.messages import Messages, Turn, read_messages, single_question
+from mmexport.runtime.media.io.embeddings import Embedded
+from mmexport.runtime.media.processors.registry import check_kinds
 
 HELD_OUT_SHARE, MOST_HELD_OUT = 1 / 4, 16
 QUESTIONS = (
@@ -65,7 +65,7 @@ class Sample:
         if any(isinstance(item, Embedded) for item in media):
             raise MMExportError("embeddings skip the tower: give the media itself")
         if specs.audio and lacks_instruction(turns[-1]):
-            first = next(transcription.cut(specs.audio, turns[-1].media))
+            first = next(transcription.cut_recordings(specs.audio, turns[-1].media))
             turns[-1] = replace(turns[-1], parts=(first.audio, specs.audio.transcribe))
         return turns
 

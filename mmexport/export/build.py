@@ -3,17 +3,12 @@
 from contextlib import suppress
 from pathlib import Path
 
-from mmexport.export import machine
-from mmexport.export.budget import check_budget
-from mmexport.export.calibrating import Calibration
-from mmexport.export.completion import complete
-from mmexport.export.exporting import Exporter
-from mmexport.export.limits import note_large_images
+from mmexport.export.finalize import complete
 from mmexport.export.options import BuildOptions, Progress, WantedQuantization, check_max_kl
-from mmexport.export.planning import plan_manifest, read_source
-from mmexport.export.recipes import Recipes, plan_recipes
-from mmexport.export.staging import check_destination, staged
-from mmexport.export.targets import (
+from mmexport.export.plan.budget import check_budget
+from mmexport.export.plan.limits import note_large_images
+from mmexport.export.plan.stages import Recipes, plan_recipes
+from mmexport.export.plan.targets import (
     check_cuda,
     check_devices,
     check_engine_schemes,
@@ -23,13 +18,17 @@ from mmexport.export.targets import (
     settle_precision,
     with_defaults,
 )
-from mmexport.runtime.bundle import TOKENIZER_FILE, Bundle
-from mmexport.runtime.choices import Precision, Scheme
-from mmexport.runtime.comparison import Check
-from mmexport.runtime.components import Component
+from mmexport.export.portable.calibrate import Calibration
+from mmexport.export.portable.exporter import Exporter
+from mmexport.export.portable.source_model import plan_manifest, read_source
+from mmexport.export.workspace import check_destination, check_disk, staged
+from mmexport.runtime.bundle.components import Component
+from mmexport.runtime.bundle.folder import TOKENIZER_FILE, Bundle
+from mmexport.runtime.bundle.manifest import Manifest, Source
+from mmexport.runtime.bundle.memory_estimate import ENGINE_OVER_WEIGHTS
+from mmexport.runtime.enums import Precision, Scheme
 from mmexport.runtime.errors import MMExportError
-from mmexport.runtime.footprint import ENGINE_OVER_WEIGHTS
-from mmexport.runtime.manifest import Manifest, Source
+from mmexport.runtime.runners.tolerances import Check
 
 
 def build(
@@ -95,6 +94,4 @@ def _check_disk(
 ) -> None:
     sizes = {component.name: component.dimensions.weights_bytes for component in components}
     in_engines = sum(sizes.get(name, 0) for (name, _), r in recipes.items() if r.builds_engines)
-    machine.check_disk(
-        destination, sum(sizes.values()) + scratch, round(ENGINE_OVER_WEIGHTS * in_engines)
-    )
+    check_disk(destination, sum(sizes.values()) + scratch, round(ENGINE_OVER_WEIGHTS * in_engines))

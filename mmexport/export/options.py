@@ -4,11 +4,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from mmexport.export.limits import WantedLimits
-from mmexport.runtime.choices import Lowering, Precision, Scheme, Target
+from mmexport.runtime.enums import Lowering, Precision, Scheme, Target
 from mmexport.runtime.errors import MMExportError
 
 Progress = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class WantedLimits:
+    max_context: int | None = None
+    max_batch: int | None = None
+    max_image_tokens: int | None = None
 
 
 @dataclass(frozen=True)
@@ -52,7 +58,7 @@ class BuildOptions:
 
     targets: Sequence[Target] = ()
     precision: Precision | None = None
-    limits: WantedLimits = WantedLimits()  # noqa: RUF009  (it is frozen)
+    limits: WantedLimits = WantedLimits()
     engines: bool = True
     tower_backend: Target | None = None
     decoder_backend: Target | None = None

@@ -4,15 +4,12 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
-from mmexport.export import machine
-from mmexport.export.budget import check_budget
-from mmexport.export.completion import complete
-from mmexport.export.files import link
-from mmexport.export.limits import note_large_images, with_limits
+from mmexport.export.finalize import complete
 from mmexport.export.options import BuildOptions, Progress, check_max_kl
-from mmexport.export.recipes import plan_recipes
-from mmexport.export.staging import check_destination, copy_users_files, staged
-from mmexport.export.targets import (
+from mmexport.export.plan.budget import check_budget
+from mmexport.export.plan.limits import note_large_images, with_limits
+from mmexport.export.plan.stages import plan_recipes
+from mmexport.export.plan.targets import (
     Wanted,
     check_cuda,
     check_devices,
@@ -22,12 +19,13 @@ from mmexport.export.targets import (
     named_targets,
     unbuildable_reason,
 )
-from mmexport.runtime.bundle import TOKENIZER_FILE, Bundle, is_bundle
-from mmexport.runtime.choices import Target
-from mmexport.runtime.comparison import Check
-from mmexport.runtime.components import Component
+from mmexport.export.workspace import check_destination, check_disk, copy_users_files, link, staged
+from mmexport.runtime.bundle.components import Component
+from mmexport.runtime.bundle.folder import TOKENIZER_FILE, Bundle, is_bundle
+from mmexport.runtime.bundle.manifest import Manifest
+from mmexport.runtime.enums import Target
 from mmexport.runtime.errors import MMExportError
-from mmexport.runtime.manifest import Manifest
+from mmexport.runtime.runners.tolerances import Check
 
 
 def rebuild(
@@ -113,7 +111,7 @@ def _carry_over(earlier: Bundle, manifest: Manifest, folder: Path, in_place: boo
     kept = [name for component in manifest.components for name in component.exported_files]
     kept += [TOKENIZER_FILE] if manifest.decoders else []
     if not in_place:
-        machine.check_disk(folder, sum(earlier.file(name).stat().st_size for name in kept), 0)
+        check_disk(folder, sum(earlier.file(name).stat().st_size for name in kept), 0)
     # Two bundles cannot share a weights file: the onnx package refuses one that has two names.
     carry = link if in_place else shutil.copyfile
     for name in kept:

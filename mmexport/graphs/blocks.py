@@ -11,8 +11,8 @@ from typing import Literal, NamedTuple
 from torch import nn
 
 from mmexport.graphs.layers import ExpertStack, Linear, Table
-from mmexport.runtime.choices import Precision
-from mmexport.runtime.components import Port
+from mmexport.runtime.bundle.components import Port
+from mmexport.runtime.enums import Precision
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The torch modules as a backend: the reference that probes are recorded from."""
+"""A backend that runs the torch blocks themselves, for probes and for calibration."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -9,14 +9,18 @@ import numpy as np
 import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+from torch.utils.dlpack import from_dlpack
 
 from mmexport.graphs.blocks import Block, Step, Weight
-from mmexport.graphs.torch_execution import StepExecution, StepProgram, torch_dtype, whole_stage
-from mmexport.runtime.backends.interface import Backend, Program
-from mmexport.runtime.backends.memory import HOST, Array
-from mmexport.runtime.bundle import Bundle
-from mmexport.runtime.choices import Precision
-from mmexport.runtime.components import Component, Port, Stage
+from mmexport.runtime.backends.base import HOST, Backend, Execution, Program, Tensor
+from mmexport.runtime.backends.dlpack import Shared
+from mmexport.runtime.bundle.components import Component, Port, Stage
+from mmexport.runtime.bundle.contract import CACHE_ROWS
+from mmexport.runtime.bundle.folder import Bundle
+from mmexport.runtime.enums import Precision
+from mmexport.runtime.utils import Array
+
+StepRunner = Callable[[Step, tuple[torch.Tensor, ...]], Sequence[torch.Tensor]]
 
 WeightReader = Callable[[Weight], torch.Tensor]
 InputChanges = dict[str, Callable[[torch.Tensor], torch.Tensor]]  # by module
@@ -26,6 +30,54 @@ PIECE = 1 << 21
 # Larger weights stay as stored, until the ops below convert what they read of them.
 LARGE = 1 << 22
 CPU = torch.device("cpu")
+
+
+def torch_dtype(name: str) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
+
+
+def whole_stage(component: Component) -> Stage:
+    """It is told how much of the cache is in use, so that attention covers no more."""
+    window = [Port(name=CACHE_ROWS, dtype="int32", shape=("window",))]
+    return Stage(
+        name=component.name,
+        inputs=(*component.inputs, *(window if component.cache_ports else [])),
+        outputs=component.outputs,
+        first_layer=0,
+        layer_count=len(component.dimensions.layer_bytes),
+        graph=component.portable_graph,
+    )
+
+
+class StepExecution(Execution):
+    def __init__(self, steps: Sequence[Step], stage: Stage, run_step: StepRunner) -> None:
+        self._steps, self._stage, self._run_step = steps, stage, run_step
+
+    def bind(self, tensors: Mapping[str, Tensor]) -> None:
+        self._bound = {name: from_dlpack(Shared(tensors[name])) for name in self._stage.ports}
+        for port in self._stage.cache_ports:
+            rows = len(self._bound[CACHE_ROWS]) + self._bound["merge_index"].shape[1]
+            self._bound[port.name] = self._bound[port.name][:, :, :rows]
+
+    @torch.inference_mode()
+    def run(self) -> None:
+        values = {port.name: self._bound[port.name] for port in self._stage.inputs}
+        for step in self._steps:
+            inputs = tuple(values[step.port_name(name)] for name in step.block.inputs)
+            names = map(step.port_name, step.block.outputs)
+            values.update(zip(names, self._run_step(step, inputs), strict=True))
+        for port in self._stage.outputs:
+            if not port.updates:
+                self._bound[port.name].copy_(values[port.name])
+
+
+class StepProgram(Program):
+    def __init__(self, new_execution: Callable[[], Execution]) -> None:
+        self._new_execution = new_execution
+
+    def open(self, profile: str, captured: bool) -> Execution:
+        return self._new_execution()
 
 
 class _AccumulateInFp32(TorchFunctionMode):

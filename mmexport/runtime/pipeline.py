@@ -6,14 +6,14 @@ from contextlib import closing
 
 from typing_extensions import Unpack
 
-from mmexport.runtime.backends.memory import Array
-from mmexport.runtime.bundle import Bundle
-from mmexport.runtime.capacity import Capacity
-from mmexport.runtime.choosing import Wishes, choose
-from mmexport.runtime.loading import load_model
-from mmexport.runtime.messages import Messages, read_messages, single_question
+from mmexport.runtime.backends.selection import choose
+from mmexport.runtime.bundle.folder import Bundle
+from mmexport.runtime.executor.executor import load_model
+from mmexport.runtime.inputs.messages import Messages, read_messages, single_question
+from mmexport.runtime.options import Capacity, Wishes
 from mmexport.runtime.result import Answer, Logprob, Result, Segment, finish
-from mmexport.runtime.sampling import Settings, override
+from mmexport.runtime.sampling.params import Settings, override
+from mmexport.runtime.utils import Array
 
 __all__ = ["Logprob", "Pipeline", "Result", "Segment"]
 

@@ -1,93 +1,167 @@
-"""Running the tower. Its rows stay on the device, where the decoder reads them."""
+"""`Tower`: the public way to run a tower by itself, inside another program's model."""
 
-from collections.abc import Callable, Sequence
-from functools import cached_property
+import os
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Any
 
-from mmexport.runtime.backends.interface import Backend
-from mmexport.runtime.backends.memory import HOST, Tensor
-from mmexport.runtime.components import Component, has_few_shapes, largest_sizes
-from mmexport.runtime.errors import MMExportError, non_finite_error
-from mmexport.runtime.media.embeddings import Precomputed
-from mmexport.runtime.media.planned import PlannedMedia, TowerInputs
-from mmexport.runtime.runner import Runner, axis_sizes
+import numpy as np
 
-PROFILE = "encode"
+from mmexport.runtime.backends.base import HOST, Tensor, host_view
+from mmexport.runtime.backends.cuda_memory import CudaMemory
+from mmexport.runtime.backends.dlpack import Shared, borrow
+from mmexport.runtime.backends.selection import choose
+from mmexport.runtime.bundle.folder import Bundle
+from mmexport.runtime.bundle.preprocessing import Grid, Patches, Square, Tiles
+from mmexport.runtime.errors import MMExportError
+from mmexport.runtime.executor.executor import load_model
+from mmexport.runtime.inputs.messages import read_parts
+from mmexport.runtime.media.io.embeddings import Embedded
+from mmexport.runtime.media.processors.base import PlannedMedia, TowerInputs
+from mmexport.runtime.media.processors.registry import plan_media
+from mmexport.runtime.media.processors.tensor_inputs import plan_preprocessed
+from mmexport.runtime.options import Wishes
+from mmexport.runtime.utils import Array
+
+_PER_ITEM = ("pixels", "angles")  # any other input follows from the size alone
+
+__all__ = ["Tower", "TowerOutput"]
 
 
-def layer_rows(tower: Component, item: PlannedMedia, inputs: TowerInputs) -> int:
-    """The rows that the tower's layers have for each item of these inputs."""
-    rows, sizes = tower.dimensions.rows, item.axes | axis_sizes(tower.ports, inputs)
-    return sizes[rows] if isinstance(rows, str) else rows
+class ImageBatch(PlannedMedia):
+    """Its rows are those of each image in turn."""
+
+    def __init__(self, images: Sequence[PlannedMedia]) -> None:
+        self._images = images
+        self.grid = (len(images), *images[0].grid[1:])
+
+    @property
+    def axes(self) -> dict[str, int]:
+        return self._images[0].axes
+
+    def tower_batches(self, most: int) -> Iterator[TowerInputs]:
+        for first in range(0, len(self._images), most):
+            each = [next(image.tower_batches(1)) for image in self._images[first:][:most]]
+            names = [name for name in _PER_ITEM if name in each[0] and len(each) > 1]
+            yield each[0] | {name: np.concatenate([one[name] for one in each]) for name in names}
 
 
-class TowerRunner:
-    def __init__(self, component: Component, load: Callable[[], Runner], reader: Backend) -> None:
-        """The rows end up in the `reader`'s memory, which need not be the tower's."""
-        self._reader = reader
-        self._output = component.ports["media_rows"]
-        self._profile = component.profiles[PROFILE]
-        self.max_items = self._profile["items"].max
-        self._load = load
+def batched(media: Sequence[PlannedMedia]) -> tuple[list[PlannedMedia], list[int]]:
+    """What to run, and the indices in `media` in the order that their rows will then have."""
+    groups: dict[object, list[int]] = {}
+    for index, item in enumerate(media):
+        is_single = item.kind == "image" and item.grid[0] == 1
+        groups.setdefault(item.grid if is_single else index, []).append(index)
+    runs = [
+        ImageBatch([media[index] for index in group]) if len(group) > 1 else media[group[0]]
+        for group in groups.values()
+    ]
+    return runs, [index for group in groups.values() for index in group]
 
-    @cached_property
-    def runner(self) -> Runner:
-        """Loaded on first use, since text and embeddings need no tower."""
-        return self._load()
 
-    def prepare(self) -> None:
-        """Runs each of a few shapes once on a GPU, so that no request waits for its kernels."""
-        binding, memory = self.runner.binding(PROFILE), self.runner.last_memory
-        if memory is not HOST and has_few_shapes(self._profile):
-            for items in range(1, self.max_items + 1):
-                binding.bind(largest_sizes(self._profile) | {"items": items}, {})
-                binding.run({})
-            memory.synchronize()
+@dataclass(frozen=True)
+class TowerOutput:
+    """One item's. `docs/tower.md` describes the fields."""
 
-    def encode(self, media: Sequence[PlannedMedia], require_finite: bool = True) -> Tensor | None:
-        """A new [rows, hidden] for all the media in order. Each runs alone, so none can leak."""
-        if not media:
-            return None
-        self.check_sizes(media)
-        rows, start = self.new_rows(media), 0
-        for item in media:
-            own, done = rows.rows(start, item.tokens), 0
-            if isinstance(item, Precomputed):
-                own.fill(item.rows)
-            for inputs in item.tower_batches(self.max_items):
-                done = self.run(item, inputs, own, done, require_finite)
-            start += item.tokens
-        return rows
+    rows: Array | Shared
+    grid: Grid
 
-    def new_rows(self, media: Sequence[PlannedMedia]) -> Tensor:
-        shape = (sum(item.tokens for item in media), int(self._output.shape[-1]))
-        return self._reader.memory.recycle(shape, self._reader.dtype_of(self._output))
 
-    def check_sizes(self, media: Sequence[PlannedMedia]) -> None:
-        tokens = self._profile.get("tokens")
-        for item in media:
-            if tokens and not isinstance(item, Precomputed) and item.item_tokens > tokens.max:
-                raise MMExportError(
-                    f"the {item.kind} has {item.item_tokens:,} tokens, and this bundle's tower "
-                    f"takes {tokens.max:,}: shrink it, or rebuild with a larger "
-                    "--max-image-tokens and --max-context"
-                )
+class Tower:
+    """A bundle's tower and projector. Threads may share one."""
 
-    def run(
+    def __init__(
         self,
-        item: PlannedMedia,
-        inputs: TowerInputs,
-        rows: Tensor,
-        done: int,
-        require_finite: bool = True,
-    ) -> int:
-        """One batch of an item, of whose `rows` so many are `done`. Returns how many now are."""
-        runner = self.runner
-        binding, sizes = runner.binding(PROFILE), item.axes | axis_sizes(runner.ports, inputs)
-        binding.bind(sizes, {})
-        tensors = binding.run(inputs)
-        kept = rows.rows(done, min(sizes["items"] * item.item_tokens, item.tokens - done))
-        # Copied, not bound: an offset into `rows` need not have TensorRT's alignment.
-        kept.fill(tensors["media_rows"].front(kept.shape))
-        if require_finite and not tensors["finite"].read().all():
-            raise non_finite_error(runner.component.name)
-        return done + kept.shape[0]
+        bundle: str | os.PathLike[str],
+        *,
+        backend: str | None = None,
+        device: int | None = None,
+    ) -> None:
+        opened = Bundle.open(bundle)
+        wishes = Wishes(tower=backend, devices=None if device is None else [device])
+        chosen = choose(opened, wishes, decoder=False)
+        self._chosen = replace(chosen, devices=chosen.devices[:1])  # that of the caller's stream
+        self._manifest = opened.manifest
+        self._runner = load_model(opened, self._chosen).tower
+        self._memory = self._runner.runner.last_memory
+        self._lock = threading.Lock()
+
+    @property
+    def backend(self) -> str:
+        """The target that is running."""
+        return str(self._chosen.tower)
+
+    def __call__(
+        self, inputs: Any, grid_thw: Any = None, *, stream: Any = None
+    ) -> list[TowerOutput]:
+        """`inputs` is a list of media, or one tensor that the source's processor has prepared."""
+        is_tensor = hasattr(inputs, "__dlpack__") and getattr(inputs, "dtype", None) != np.uint8
+        if is_tensor:
+            return self._encode_tensor(inputs, grid_thw, stream)
+        if grid_thw is not None:
+            raise MMExportError("grid_thw goes with a preprocessed tensor, not with media")
+        media = self._plan(inputs if isinstance(inputs, list | tuple) else [inputs])
+        runs, order = batched(media)
+        with self._lock, self._on(stream):
+            rows = self._runner.encode(runs)
+        outputs = _cut(
+            rows, [(media[index].tokens, self._grid_of(media[index])) for index in order]
+        )
+        return [output for _, output in sorted(zip(order, outputs, strict=True))]
+
+    def _encode_tensor(self, tensor: Any, grid_thw: Any, stream: Any) -> list[TowerOutput]:
+        with self._lock, self._on(stream):
+            values = borrow(tensor, self._memory)
+            runs, items = plan_preprocessed(self._manifest.media, values, grid_thw)
+            return _cut(self._runner.encode(runs), items)
+
+    def _plan(self, sources: Sequence[object]) -> list[PlannedMedia]:
+        manifest, media = self._manifest, []
+        for index, source in enumerate(sources):
+            part = source if isinstance(source, Mapping) else {manifest.media.kinds[0]: source}
+            for item in read_parts({f"inputs[{index}]": part}):
+                if isinstance(item, str | Embedded):
+                    raise MMExportError(
+                        f"inputs[{index}] is not {' or '.join(manifest.media.kinds)}"
+                    )
+                # One at a time: the limits on a conversation do not apply.
+                context = manifest.limits.max_context
+                media += plan_media(manifest.media, [item], manifest.row_width, context)
+        return media
+
+    def _grid_of(self, item: PlannedMedia) -> Grid:
+        image = self._manifest.media.image
+        if isinstance(image, Patches):
+            steps, rows, columns = item.grid
+            return steps, rows * image.merge_size, columns * image.merge_size
+        if isinstance(image, Tiles):
+            return 1, max(item.tile_grid[0], 1), max(item.tile_grid[1], 1)
+        return (1, image.side, image.side) if isinstance(image, Square) else item.grid
+
+    def _on(self, stream: Any) -> AbstractContextManager[None]:
+        if stream is None:
+            return nullcontext()
+        if not isinstance(self._memory, CudaMemory):
+            raise MMExportError(f"a stream was given, and this tower runs on {self.backend}")
+        # torch and CuPy keep the handle under these names.
+        handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+        try:
+            return self._memory.on_stream(int(handle))
+        except (TypeError, ValueError) as error:
+            raise MMExportError(
+                f"stream is {stream!r}: give a CUDA stream or its handle"
+            ) from error
+
+
+def _cut(rows: Tensor | None, items: Sequence[tuple[int, Grid]]) -> list[TowerOutput]:
+    if rows is None:
+        return []
+    starts = accumulate((count for count, _ in items), initial=0)
+    share = host_view if rows.memory is HOST else Shared
+    return [
+        TowerOutput(share(rows.rows(start, count)), grid)
+        for start, (count, grid) in zip(starts, items, strict=False)
+    ]

@@ -2,12 +2,12 @@
 
 import os
 import sys
-from pathlib import Path
 
 import onnxruntime
 import tensorrt_rtx
 
-from mmexport.export.engines import EngineJob, profile_shapes
+from mmexport.export.engines.builder import EngineJob, profile_shapes
+from tests import ROOT
 from tests.stand_ins import ort_cuda, tensorrt_runtime
 from tests.stand_ins.cuda_runtime import CudaDriver, CudaRuntime, Device
 
@@ -58,7 +58,7 @@ class StandInGpu:
         """Lets the `tensorrt` target be built, and runs the engines that result."""
         sys.modules["tensorrt"].__version__ = version
         (scratch / "sitecustomize.py").write_text(SITE)
-        paths = map(str, (scratch, Path(__file__).parents[2]))
+        paths = map(str, (scratch, ROOT))
         self._monkeypatch.setenv("PYTHONPATH", os.pathsep.join(paths))
         build = EngineJob.build
 

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 from onnxruntime import InferenceSession, SessionOptions
 
-from mmexport.export.lowering.retype import widen_bf16
+from mmexport.export.verify.cpu_backend import widen_bf16
 
 
 class Graph:

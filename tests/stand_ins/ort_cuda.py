@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from mmexport.runtime.components import CACHE_ROWS
+from mmexport.runtime.bundle.contract import CACHE_ROWS
 from tests.stand_ins.graph import Graph
 
 

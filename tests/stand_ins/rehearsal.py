@@ -8,27 +8,27 @@ import sys
 from functools import partialmethod
 from pathlib import Path
 
+from tests import ROOT
 from tests.stand_ins import driver_library
 
 CRASHES = "STAND_IN_CRASHES"  # names a target whose process aborts as it starts to build
-_ROOT = Path(__file__).parents[2]
 
 
 def environment(folder, driver=13000):
     Path(driver_library.write(folder, driver, 89)).rename(folder / "libcuda.so.1")
     (folder / "sitecustomize.py").write_text(f"import {__name__} as own\nown.start({driver})\n")
-    paths = [str(folder), str(_ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
+    paths = [str(folder), str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
     return {"PYTHONPATH": os.pathsep.join(paths), "LD_LIBRARY_PATH": str(folder)}
 
 
 def start(driver):
     command = " ".join(sys.orig_argv)
-    if "mmexport.export.engine_worker" in command:
+    if "mmexport.export.engines.worker" in command:
         from tests.stand_ins.gpu import SITE
 
         exec(SITE, {})
     elif "references.transformers" in command:
-        from mmexport.export.reference import Reference
+        from mmexport.export.verify.reference import Reference
 
         Reference.__init__ = partialmethod(on_cpu, Reference.__init__)
     elif "backend.measure" in command or "machine.describe" in command:
@@ -66,6 +66,6 @@ def _plug_in(driver):
 
     TensorRTBackend.load = accept_and_load
     if f'["{os.environ.get(CRASHES)}", ' in sys.orig_argv[-1]:
-        from mmexport.export.engines import EngineJob
+        from mmexport.export.engines.builder import EngineJob
 
         EngineJob.build = lambda _: os.abort()

@@ -1,14 +1,19 @@
-"""The little that every pass needs: finding nodes, and replacing one with others."""
+"""What every target's passes share: finding and replacing nodes, and a top-k for GPUs."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from mmexport.runtime.components import CACHE_ROWS
+from mmexport.runtime.bundle.contract import CACHE_ROWS
 
 OWN_DOMAIN = "mmexport"
+
+
+FLOAT = ir.DataType.FLOAT
+TOP_K_GROUP = 128  # scores that are first reduced to their best
 
 
 def nodes_of(model: ir.Model, op_type: str) -> list[ir.Node]:
@@ -116,3 +121,38 @@ class Editor:
     def name(self, kind: str) -> str:
         self._count += 1
         return f"{self._node.name}/{kind}_{self._count}"
+
+
+def find_best_by_groups(model: ir.Model) -> None:
+    """One thread block runs each row of a TopK, so it gets only the groups with the highest maxima.
+
+    The k best scores lie in the k best groups.
+    """
+    for node in nodes_of(model, "TopK"):
+        scores, k = inputs_of(node)
+        if not scores.is_graph_output():  # a router's, which are few
+            continue
+        size, count = _last_size(scores), _last_size(node.outputs[0])
+        groups = math.ceil(size / TOP_K_GROUP)
+        if groups <= 2 * count:
+            continue
+        edit = Editor(node)
+        if spare := groups * TOP_K_GROUP - size:
+            lowest = edit.constant(FLOAT.min, FLOAT)
+            scores = edit("Pad", scores, edit.constant([0, spare]), lowest, edit.constant([-1]))
+        grouped = edit("Reshape", scores, edit.constant([0, groups, TOP_K_GROUP]))
+        maxima = edit("ReduceMax", grouped, edit.constant([2]), keepdims=0)
+        _, best = edit.add("TopK", [maxima, k], 2)
+        starts = edit(
+            "Unsqueeze", edit("Mul", best, edit.constant(TOP_K_GROUP)), edit.constant([2])
+        )
+        ids = edit("Flatten", edit("Add", starts, edit.constant(range(TOP_K_GROUP))), axis=1)
+        values, places = edit.add("TopK", [edit("GatherElements", scores, ids, axis=1), k], 2)
+        edit.replace([values, edit("GatherElements", ids, places, axis=1)])
+
+
+def _last_size(value: ir.Value) -> int:
+    assert value.shape is not None
+    size = value.shape[-1]
+    assert isinstance(size, int)
+    return size

@@ -8,10 +8,9 @@ from pathlib import Path
 
 from mmexport.export.options import Progress
 from mmexport.runtime.backends.extras import extra_for
-from mmexport.runtime.cache_folder import replacing
-from mmexport.runtime.choices import Target
-from mmexport.runtime.manifest import version_numbers
-from mmexport.runtime.serving.triton_folder import Contents
+from mmexport.runtime.enums import Target
+from mmexport.runtime.serving.triton.schema import Contents
+from mmexport.runtime.utils import replacing, version_numbers
 
 # The container release that has each version of TensorRT.
 RELEASES = {

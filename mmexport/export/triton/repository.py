@@ -8,16 +8,21 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from mmexport import __path__ as package
-from mmexport.export import machine
-from mmexport.export.files import flush
-from mmexport.export.locks import locked
 from mmexport.export.options import Progress
-from mmexport.export.triton import configs, container
-from mmexport.export.triton.deployment import Deployment, TritonOptions, plan_deployment
-from mmexport.runtime.bundle import MANIFEST_FILE, TOKENIZER_FILE, Bundle, is_bundle
-from mmexport.runtime.choices import Target
+from mmexport.export.triton import container
+from mmexport.export.triton.deployment import (
+    Deployment,
+    TritonOptions,
+    plan_deployment,
+    python_config,
+    serving_only,
+    tower_config,
+)
+from mmexport.export.workspace import check_disk, flush, locked
+from mmexport.runtime.bundle.folder import MANIFEST_FILE, TOKENIZER_FILE, Bundle, is_bundle
+from mmexport.runtime.enums import Target
 from mmexport.runtime.errors import MMExportError
-from mmexport.runtime.serving.triton_folder import BUNDLE, CONTENTS_FILE, TOWER_SUFFIX, Contents
+from mmexport.runtime.serving.triton.schema import BUNDLE, CONTENTS_FILE, TOWER_SUFFIX, Contents
 
 CONFIG_FILE = "config.pbtxt"  # each version also keeps its own, for going back to it
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}")
@@ -30,7 +35,7 @@ HERE = Path(__file__).parent
 sys.dont_write_bytecode = True  # a polling server would take it for a change, and load again
 sys.path.insert(0, str(HERE))
 
-from mmexport.runtime.serving.triton_model import BundleModel
+from mmexport.runtime.serving.triton.model import BundleModel
 
 
 class TritonPythonModel(BundleModel):
@@ -64,7 +69,7 @@ def add_version(
                 (tower / str(version)).rename(staging / "orphan")
         files = _bundle_files(bundle, native)
         size = sum(path.stat().st_size for path in bundle.folder.iterdir())
-        machine.check_disk(staging, size, 0)
+        check_disk(staging, size, 0)
         progress(f"writing version {version} of {name}")
         _write_model(staging / "model" / str(version), bundle, files, deployment)
         if native:
@@ -161,7 +166,7 @@ def _write_model(folder: Path, bundle: Bundle, files: list[Path], deployment: De
     ignored = shutil.ignore_patterns("__pycache__")
     shutil.copytree(ours / "runtime", folder / "mmexport" / "runtime", ignore=ignored)
     shutil.copyfile(ours / "__init__.py", folder / "mmexport" / "__init__.py")
-    config = configs.python_config(bundle.manifest, deployment.instances, deployment.parameters)
+    config = python_config(bundle.manifest, deployment.instances, deployment.parameters)
     contents = deployment.contents.model_dump_json(indent=1)
     for name, text in {"model.py": _MODEL_PY, CONFIG_FILE: config, CONTENTS_FILE: contents}.items():
         (folder / name).write_text(text, encoding="utf-8")
@@ -177,7 +182,7 @@ def _write_tower(folder: Path, bundle: Bundle, target: Target, deployment: Deplo
     home.mkdir(parents=True)
     for source, name in ({stage.engine.file: "model.plan"} if stage.engine else files).items():
         shutil.copyfile(bundle.file(source), home / name)
-    config = configs.tower_config(bundle.manifest, target, deployment.first_device)
+    config = tower_config(bundle.manifest, target, deployment.first_device)
     (folder / CONFIG_FILE).write_text(config, encoding="utf-8")
 
 
@@ -203,7 +208,7 @@ def _select(model: Path, version: int, staging: Path, earlier: int = 0) -> None:
     config = own.read_text(encoding="utf-8")
     is_alike = other.is_file() and other.read_bytes() == own.read_bytes()
     served = sorted({version, earlier} if is_alike else {version})
-    config += configs.serving_only(served) * (served != [max(_versions(model))])
+    config += serving_only(served) * (served != [max(_versions(model))])
     (staging / CONFIG_FILE).write_text(config, encoding="utf-8")
     flush(staging / CONFIG_FILE)
     (staging / CONFIG_FILE).replace(model / CONFIG_FILE)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Protocol
 
+from mmexport.graphs.definition import CheckpointView, Json, ModelDefinition, already_quantised
 from mmexport.graphs.families import (
     cogvlm2,
     glm4v,
@@ -12,12 +13,6 @@ from mmexport.graphs.families import (
     qwen2_5_vl,
     qwen2_vl,
     tarsier2,
-)
-from mmexport.graphs.families.definition import (
-    CheckpointView,
-    Json,
-    ModelDefinition,
-    already_quantised,
 )
 from mmexport.runtime.errors import MMExportError
 

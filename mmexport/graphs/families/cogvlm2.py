@@ -8,20 +8,14 @@ from typing import Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
+from mmexport.graphs import llama
 from mmexport.graphs.blocks import Names
 from mmexport.graphs.decoder import decoder_steps, media_decoder_steps
-from mmexport.graphs.families import llama
-from mmexport.graphs.families.definition import (
-    CheckpointView,
-    Json,
-    ModelDefinition,
-    TextDefinition,
-    parse,
-)
-from mmexport.graphs.families.eva_tower import VisionConfig
-from mmexport.graphs.families.rope import PlainRope, read_rope
+from mmexport.graphs.definition import CheckpointView, Json, ModelDefinition, TextDefinition, parse
+from mmexport.graphs.llama import PlainRope, read_rope
+from mmexport.graphs.towers.eva import VisionConfig
+from mmexport.runtime.bundle.preprocessing import Positions, Rotary
 from mmexport.runtime.errors import MMExportError
-from mmexport.runtime.positions import Positions, Rotary
 
 NAME = "CogVLM2"
 

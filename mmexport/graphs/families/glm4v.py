@@ -7,10 +7,10 @@ from typing import Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
+from mmexport.graphs import llama
 from mmexport.graphs.blocks import Names
 from mmexport.graphs.decoder import DecoderNames, DecoderShape, decoder_steps
-from mmexport.graphs.families import llama
-from mmexport.graphs.families.definition import (
+from mmexport.graphs.definition import (
     BOUNDARY,
     CheckpointView,
     Json,
@@ -20,8 +20,8 @@ from mmexport.graphs.families.definition import (
     parse,
     rotary_frequencies,
 )
-from mmexport.graphs.families.eva_tower import VisionConfig
-from mmexport.runtime.positions import Positions, Rotary
+from mmexport.graphs.towers.eva import VisionConfig
+from mmexport.runtime.bundle.preprocessing import Positions, Rotary
 
 NAME = "GLM-4V-9B"
 

@@ -8,10 +8,10 @@ from typing import Annotated, Literal
 
 from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt
 
+from mmexport.graphs import llama
 from mmexport.graphs.blocks import Names, Step
 from mmexport.graphs.decoder import decoder_steps
-from mmexport.graphs.families import llama
-from mmexport.graphs.families.definition import (
+from mmexport.graphs.definition import (
     CheckpointView,
     Json,
     ModelDefinition,
@@ -19,13 +19,12 @@ from mmexport.graphs.families.definition import (
     parse,
     unsupported,
 )
-from mmexport.graphs.families.rope import PlainRope, read_rope
 from mmexport.graphs.layers import Activation
+from mmexport.graphs.llama import PlainRope, read_rope
 from mmexport.graphs.towers.encoder import EncoderLayer, EncoderShape, encoder_steps
 from mmexport.graphs.towers.whisper import STRIDE, FrameEmbed, RowJoiner
-from mmexport.runtime.media.audio import window_tokens
-from mmexport.runtime.media.specs import AudioSpec, MediaSpecs
-from mmexport.runtime.positions import Positions, Rotary
+from mmexport.runtime.bundle.preprocessing import AudioSpec, MediaSpecs, Positions, Rotary
+from mmexport.runtime.media.processors.audio import window_tokens
 
 NAME = "GLM-ASR"
 

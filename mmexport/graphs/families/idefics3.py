@@ -5,23 +5,24 @@ from typing import Literal
 from PIL.Image import Resampling
 from pydantic import BaseModel, Field, PositiveFloat, PositiveInt
 
+from mmexport.graphs import llama
 from mmexport.graphs.blocks import Names, Step
 from mmexport.graphs.decoder import decoder_steps
-from mmexport.graphs.families import image_processor, llama
-from mmexport.graphs.families.definition import (
+from mmexport.graphs.definition import (
+    IMAGE_PROCESSOR_FILE,
     CheckpointView,
+    ImageProcessorConfig,
     Json,
     ModelDefinition,
     TextDefinition,
     parse,
 )
-from mmexport.graphs.families.rope import PlainRope, read_rope
 from mmexport.graphs.layers import Activation
+from mmexport.graphs.llama import PlainRope, read_rope
 from mmexport.graphs.towers.encoder import EncoderLayer, EncoderShape, encoder_steps
 from mmexport.graphs.towers.siglip import PixelShuffle, TileEmbed
+from mmexport.runtime.bundle.preprocessing import MediaSpecs, Positions, Rotary, TileLayout, Tiles
 from mmexport.runtime.errors import MMExportError
-from mmexport.runtime.media.specs import MediaSpecs, TileLayout, Tiles
-from mmexport.runtime.positions import Positions, Rotary
 
 NAME = "SmolVLM"
 
@@ -76,7 +77,7 @@ class Edge(BaseModel):
     longest_edge: int = Field(gt=0, le=4096)
 
 
-class ProcessorConfig(image_processor.ImageProcessorConfig):
+class ProcessorConfig(ImageProcessorConfig):
     image_processor_type: str = Field("Idefics3", pattern="^(Idefics3|SmolVLM)")
     resample: int = Field(Resampling.LANCZOS, ge=0, le=5)
     image_mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
@@ -95,7 +96,7 @@ def define(checkpoint: CheckpointView) -> ModelDefinition:
     text = parse(TextConfig, config.text_config, "text_config in config.json")
     rope = read_rope(PlainRope, config.text_config, "text_config in config.json")
     vision = parse(VisionConfig, config.vision_config, "vision_config in config.json")
-    processor = parse(ProcessorConfig, checkpoint.image_processor, image_processor.FILE)
+    processor = parse(ProcessorConfig, checkpoint.image_processor, IMAGE_PROCESSOR_FILE)
     tile, side = processor.max_image_size.longest_edge, vision.image_size // vision.patch_size
     if tile // vision.patch_size != side or side % config.scale_factor:
         raise MMExportError(

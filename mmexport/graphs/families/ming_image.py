@@ -16,25 +16,17 @@ from pydantic import (
     model_validator,
 )
 
+from mmexport.graphs import llama
 from mmexport.graphs.blocks import Names, Step
 from mmexport.graphs.decoder import DecoderShape, Layer, layer_step
-from mmexport.graphs.experts import ExpertLayer, ExpertShape
-from mmexport.graphs.families import llama
-from mmexport.graphs.families.definition import (
-    CheckpointView,
-    Json,
-    ModelDefinition,
-    TextDefinition,
-    parse,
-)
-from mmexport.graphs.families.qwen_tower import WindowedVisionConfig
-from mmexport.graphs.families.rope import Rope, read_rope
-from mmexport.graphs.states import QueryEmbed, state_steps
-from mmexport.graphs.towers.qwen import UnitProjector
+from mmexport.graphs.definition import CheckpointView, Json, ModelDefinition, TextDefinition, parse
+from mmexport.graphs.hidden_states import QueryEmbed, state_steps
+from mmexport.graphs.llama import Rope, read_rope
+from mmexport.graphs.moe import ExpertLayer, ExpertShape
+from mmexport.graphs.towers.qwen import UnitProjector, WindowedVisionConfig
+from mmexport.runtime.bundle.manifest import Queries
+from mmexport.runtime.bundle.preprocessing import MediaSpecs, Positions, Rotary
 from mmexport.runtime.errors import MMExportError
-from mmexport.runtime.manifest import Queries
-from mmexport.runtime.media.specs import MediaSpecs
-from mmexport.runtime.positions import Positions, Rotary
 
 NAME = "Ming-Image"
 

@@ -1,8 +1,8 @@
 """Qwen2.5-VL: Qwen2-VL with a windowed tower, and video positions that follow the clock."""
 
+from mmexport.graphs.definition import CheckpointView, Json, ModelDefinition, parse
 from mmexport.graphs.families import qwen2_vl
-from mmexport.graphs.families.definition import CheckpointView, Json, ModelDefinition, parse
-from mmexport.graphs.families.qwen_tower import WindowedVisionConfig
+from mmexport.graphs.towers.qwen import WindowedVisionConfig
 
 NAME = "Qwen2.5-VL"
 

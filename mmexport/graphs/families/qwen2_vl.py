@@ -5,9 +5,9 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt
 
+from mmexport.graphs import llama
 from mmexport.graphs.decoder import decoder_steps
-from mmexport.graphs.families import llama
-from mmexport.graphs.families.definition import (
+from mmexport.graphs.definition import (
     CheckpointView,
     Json,
     ModelDefinition,
@@ -16,10 +16,9 @@ from mmexport.graphs.families.definition import (
     parse,
     unsupported,
 )
-from mmexport.graphs.families.qwen_tower import VideoProcessorConfig, VisionConfig
-from mmexport.graphs.families.rope import Rope, check_agreement, read_rope, values_of
-from mmexport.runtime.media.specs import MediaSpecs, VideoSpec
-from mmexport.runtime.positions import Positions, Rotary
+from mmexport.graphs.llama import Rope, check_agreement, read_rope, values_of
+from mmexport.graphs.towers.qwen import VideoProcessorConfig, VisionConfig
+from mmexport.runtime.bundle.preprocessing import MediaSpecs, Positions, Rotary, VideoSpec
 
 NAME = "Qwen2-VL"
 

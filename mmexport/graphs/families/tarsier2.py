@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
+from mmexport.graphs.definition import CheckpointView, Json, ModelDefinition, given, parse
 from mmexport.graphs.families import qwen2_vl
-from mmexport.graphs.families.definition import CheckpointView, Json, ModelDefinition, given, parse
-from mmexport.graphs.families.qwen_tower import VisionConfig
-from mmexport.runtime.media.specs import FirstShrink, VideoSpec
+from mmexport.graphs.towers.qwen import VisionConfig
+from mmexport.runtime.bundle.preprocessing import FirstShrink, VideoSpec
 
 NAME = "Tarsier2"
 

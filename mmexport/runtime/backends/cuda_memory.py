@@ -1,10 +1,12 @@
-"""One GPU's memory, and the stream that all of our work on that GPU is queued on."""
+"""One GPU's memory, the stream that all of our work there is queued on, and CUDA graphs."""
 
 import ctypes
+import gc
+import logging
 import math
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,14 +14,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from mmexport.runtime.backends.base import Corner, Memory, Tensor
 from mmexport.runtime.backends.cuda import Cuda
-from mmexport.runtime.backends.memory import Array, Corner, Memory, Tensor
 from mmexport.runtime.errors import MMExportError
+from mmexport.runtime.utils import Array
 
 LEGACY_STREAM = 1  # the handle of CUDA's stream 0, which is also DLPack's number for it
 SPARE_BLOCKS, LARGEST_SPARE = 8, 32 << 20
 # Written arrays are kept until a wait, and nothing waits for a GPU that runs only early stages.
 _MOST_STAGED, _MOST_STAGED_BYTES = 256, 1 << 28
+
+logger = logging.getLogger("mmexport")
 
 
 class _Allocation:
@@ -180,3 +185,60 @@ class CudaMemory(Memory):
         pointer.ptr, pointer.ysize = tensor.address, rows
         pointer.pitch = pointer.xsize = columns * tensor.dtype.itemsize
         position.x, position.y = column * tensor.dtype.itemsize, row
+
+
+class CudaGraph:
+    """`work` is recorded, not executed. Every address that it uses must stay valid."""
+
+    def __init__(self, memory: CudaMemory, work: Callable[[], None]) -> None:
+        self._memory = memory
+        graph = _record(memory, work)
+        try:
+            (self._executable,) = memory.cuda("cudaGraphInstantiate", graph, 0)
+        finally:
+            memory.cuda("cudaGraphDestroy", graph)
+        memory.cuda.release_with(self, "cudaGraphExecDestroy", self._executable)
+
+    def __call__(self) -> None:
+        self._memory.cuda("cudaGraphLaunch", self._executable, self._memory.stream)
+
+
+def capture_or_run(memory: CudaMemory, work: Callable[[], None]) -> Callable[[], None]:
+    try:
+        return CudaGraph(memory, work)
+    except MMExportError as error:
+        logger.warning("decoding without CUDA graphs, which is slower: %s", error)
+        return work
+
+
+def _record(memory: CudaMemory, work: Callable[[], None]) -> Any:
+    cuda = memory.cuda
+    # In the default mode, an allocation by any other thread would spoil the capture.
+    mode = cuda.api.cudaStreamCaptureMode.cudaStreamCaptureModeThreadLocal
+    with cuda.current(), _no_collection():
+        cuda("cudaStreamBeginCapture", memory.stream, mode)
+        try:
+            work()
+        except BaseException:
+            status, partial = cuda.api.cudaStreamEndCapture(memory.stream)
+            if status == cuda.api.cudaError_t.cudaSuccess:
+                cuda("cudaGraphDestroy", partial)
+            cuda.api.cudaGetLastError()  # or the next library to ask would take it for its own
+            raise
+        try:
+            return cuda("cudaStreamEndCapture", memory.stream)[0]
+        except MMExportError:
+            cuda.api.cudaGetLastError()
+            raise
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Collecting a tensor calls cudaFree, which is not allowed during a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

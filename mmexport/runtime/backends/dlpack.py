@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from mmexport.runtime.backends.base import Memory, Tensor
 from mmexport.runtime.backends.cuda_memory import LEGACY_STREAM, CudaMemory, Lease
-from mmexport.runtime.backends.memory import Array, Memory, Tensor
 from mmexport.runtime.errors import MMExportError
+from mmexport.runtime.utils import Array
 
 _CPU, _CUDA, _PINNED = 1, 2, 3
 _CODES = {"int32": 0, "float64": 2, "float32": 2, "float16": 2, "bfloat16": 4, "bool": 6}

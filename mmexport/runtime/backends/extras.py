@@ -12,7 +12,7 @@ from importlib.metadata import distributions
 
 from mmexport.runtime.backends import cuda
 from mmexport.runtime.backends.cuda import ORIN, TURING, Gpu
-from mmexport.runtime.choices import Target
+from mmexport.runtime.enums import Target
 from mmexport.runtime.errors import install_hint
 
 DRIVER_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"

@@ -1,27 +1,124 @@
-"""ONNX Runtime with IO binding. What only the CUDA provider needs is in `ort_cuda.py`."""
+"""The ONNX Runtime backend, on its CPU and CUDA providers, with IO binding."""
 
+import logging
 import os
+import sys
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import onnxruntime as ort
 
-from mmexport.runtime.backends.cuda_memory import CudaMemory
-from mmexport.runtime.backends.interface import Backend, Execution, Program, Work
-from mmexport.runtime.backends.memory import HOST, Memory, Tensor
-from mmexport.runtime.backends.ort_cuda import CudaProvider, RunMode
-from mmexport.runtime.bundle import Bundle
-from mmexport.runtime.choices import Target
-from mmexport.runtime.components import Component, Port, Stage
+from mmexport.runtime.backends.base import HOST, Backend, Execution, Memory, Program, Tensor, Work
+from mmexport.runtime.backends.compatibility import (
+    cuda_slow_reasons,
+    cuda_unloadable_reason,
+    decode_batch,
+    needs_cutlass,
+    stays_on_device,
+)
+from mmexport.runtime.backends.cuda_memory import CudaMemory, capture_or_run
+from mmexport.runtime.bundle.components import Component, Port, Stage, largest_sizes
+from mmexport.runtime.bundle.folder import Bundle
+from mmexport.runtime.enums import Target
 from mmexport.runtime.errors import MMExportError
-from mmexport.runtime.media.threads import compute_threads, usable_cores
+from mmexport.runtime.utils import compute_threads, usable_cores
+
+# Flash, memory-efficient and unfused. From SM90 the default is cuDNN, which plans for each length.
+_ATTENTION_KERNELS = 1 | 2 | 16
+_HARMFUL_OPTIMIZERS = (
+    "GatherToSliceFusion",  # sends the bounds of the slice through the host
+    "GroupQueryAttentionFusion",  # in 1.23, aborts the process at ONNX's RotaryEmbedding
+    "MatMulNBitsFusion",  # adds a bias, which CUTLASS's kernels do not take
+)
+_OUT_OF_MEMORY = ("Failed to allocate memory", "out of memory", "ALLOC_FAILED")
 
 # ONNX's own type numbers, since ONNX Runtime knows no numpy type for bfloat16.
 _ELEMENT_TYPES = {"float32": 1, "int32": 6, "bool": 9, "float16": 10, "bfloat16": 16}
 _CPU_SETTINGS: dict[str, Any] = {"providers": [("CPUExecutionProvider", {})]}
+
+logger = logging.getLogger("mmexport")
+
+
+@dataclass(frozen=True)
+class RunMode:
+    """The defaults are the CPU provider's."""
+
+    options: Any = None  # ONNX Runtime's RunOptions
+    waits_first: bool = False
+    is_capturable: bool = False
+
+
+class CudaProvider:
+    def __init__(self, memory: CudaMemory) -> None:
+        self._memory = memory
+        self.gpu = memory.cuda.describe()
+        self._stream = memory.stream
+        with redirect_stdout(sys.stderr):  # it prints, and stdout is for results
+            ort.preload_dlls()  # finds CUDA and cuDNN where pip installs them
+
+    def check(self, bundle: Bundle, component: Component, stage: Stage) -> None:
+        """Raises if the stage cannot run here, and warns once for a component that will be slow."""
+        here = component, stage, bundle.manifest.precision, self.gpu, ort.__version__
+        if reason := cuda_unloadable_reason(*here):
+            raise MMExportError(f"the {component.name} cannot run on cuda here, because {reason}")
+        reasons = "; ".join(cuda_slow_reasons(*here, bundle.rebuild_command(Target.CUDA)))
+        if reasons and stage.first_layer == 0 and component not in bundle.manifest.decoders[1:]:
+            logger.warning("the %s will be slow on cuda: %s", component.name, reasons)
+
+    def session_settings(self) -> dict[str, Any]:
+        """The arguments of an InferenceSession."""
+        settings = {
+            "device_id": str(self._memory.device),
+            "user_compute_stream": str(self._stream),
+            "use_tf32": "0",  # which would quietly round fp32 matmuls to 10 bits
+            "sdpa_kernel": str(_ATTENTION_KERNELS),
+        }
+        return {
+            "providers": [("CUDAExecutionProvider", settings), ("CPUExecutionProvider", {})],
+            "disabled_optimizers": _HARMFUL_OPTIMIZERS,
+            "enable_fallback": 0,  # or it would print a banner, and load the model on the CPU
+        }
+
+    def configure(self, options: Any, component: Component) -> None:
+        # A pattern asks for one more block, as large as all of the first run's tensors together.
+        options.enable_mem_pattern = False
+        # In the arena, weights would make it grow by powers of two.
+        options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
+        if needs_cutlass(component):
+            options.add_session_config_entry("ep.cuda.fpa_intb_gemm", "1")
+            # Its kernels are timed for these row counts as it loads, and not during a request.
+            most = largest_sizes(next(iter(component.profiles.values())))["sequence"]
+            rows = range((max(most, decode_batch(component)) - 1).bit_length() + 1)
+            counts = ",".join(str(1 << power) for power in rows)
+            options.add_session_config_entry("ep.cuda.fpa_intb_profile_m", counts)
+
+    def run_mode(self, stage: Stage, captured: bool) -> RunMode:
+        """A captured step keeps addresses in its session's arena, which other runs use too.
+
+        That is safe because they hold nothing between runs, all runs are on one stream, and the
+        arena never gives memory back.
+        """
+        if not stays_on_device(stage, ort.__version__):
+            return RunMode(waits_first=True)
+        options = ort.RunOptions()
+        if captured:  # other runs end by waiting, which frees the host buffers that they staged
+            options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+        return RunMode(options, is_capturable=captured)
+
+    def capture(self, work: Work) -> Work:
+        return capture_or_run(self._memory, work)
+
+    def explain(self, error: Exception) -> str:
+        if not any(sign in str(error) for sign in _OUT_OF_MEMORY):
+            return str(error)
+        return (
+            f"GPU {self._memory.device} is out of memory: free some, or rebuild with a lower "
+            "--max-context, --max-batch or --max-image-tokens"
+        )
 
 
 def attach(bind: Any, name: str, tensor: Tensor) -> None:

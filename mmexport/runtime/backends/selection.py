@@ -1,129 +1,132 @@
-"""Which targets can run on this machine, and the backend for each."""
+"""Selects a backend for the tower and for the decoder, and a GPU for each of their stages."""
 
-import importlib
+import logging
 from collections.abc import Sequence
-from pathlib import Path
+from dataclasses import dataclass
 
-from mmexport.runtime.backends import cuda, extras, tensorrt
-from mmexport.runtime.backends.cuda import TURING, Gpu
+from mmexport.runtime.backends import tensorrt
+from mmexport.runtime.backends.availability import (
+    unusable_reason,
+)
+from mmexport.runtime.backends.base import HOST, Backend
 from mmexport.runtime.backends.cuda_memory import CudaMemory
-from mmexport.runtime.backends.engine_fit import unsupported_reason
-from mmexport.runtime.backends.fat_binary import capabilities_if_unfit
-from mmexport.runtime.backends.interface import Backend
-from mmexport.runtime.backends.memory import HOST
-from mmexport.runtime.choices import Target
-from mmexport.runtime.errors import MMExportError, install_hint
-from mmexport.runtime.manifest import version_numbers
+from mmexport.runtime.bundle.components import Component
+from mmexport.runtime.bundle.folder import Bundle
+from mmexport.runtime.bundle.manifest import Manifest
+from mmexport.runtime.enums import Target
+from mmexport.runtime.errors import MMExportError
+from mmexport.runtime.options import Wishes
+from mmexport.runtime.utils import even_runs, switch
 
-_VOLTA = 70
+ENGINE_TARGETS = [target for target in Target if target.has_engines]
 
-
-def missing_library_reason(target: Target) -> str | None:
-    library = tensorrt.MODULES.get(target, "onnxruntime")
-    for module in [library] if target == Target.CPU else [library, cuda.CUDA_MODULE]:
-        try:
-            importlib.import_module(module)
-        except ImportError as error:
-            return f"{error}: {_hint(target, replaces=module == library or _is_cpu_build(target))}"
-    return None
+logger = logging.getLogger("mmexport")
 
 
-def unusable_reason(target: Target, device: int = 0) -> str | None:
-    """Why `target` cannot run here, on that GPU, or None if it can."""
-    if target == Target.CPU:
-        return missing_library_reason(target)
-    if (gpu := extras.machine_gpu(device)) is None:
-        return missing_library_reason(target) or cuda.missing_gpu_reason()
-    return (
-        hopeless_reason(target, gpu)
-        or missing_library_reason(target)
-        or _misfit_reason(target, gpu)
-        or _bindings_reason(target, gpu)
-    )
+@dataclass(frozen=True)
+class Chosen:
+    tower: Target | None  # none for one that will not run here
+    decoder: Target | None
+    devices: tuple[int, ...]
 
 
-def hopeless_reason(target: Target, gpu: Gpu) -> str | None:
-    """Why no extra would make a GPU target run."""
-    if reason := extras.old_driver_reason(gpu):
-        return f"{reason}, or use --target cpu"
-    if target.has_engines and gpu.capability < TURING and not _keeps_volta(target, gpu):
-        return (
-            f"{gpu.name} is SM{gpu.capability}, and engines need SM{TURING} or later: "
-            "use --target cuda or cpu"
+def wants_tensorrt_tower(named: str | None) -> bool:
+    """`named` is the tower's own backend, if one was given."""
+    if not switch("VIT_TRT"):
+        return False
+    if named is not None and named not in ENGINE_TARGETS:
+        raise MMExportError(
+            f"VIT_TRT=1 puts the tower on TensorRT, and its backend was set to {named}: "
+            "drop one of the two"
         )
-    return unsupported_reason(target, gpu)
+    return True
 
 
-def _keeps_volta(target: Target, gpu: Gpu) -> bool:
-    """TensorRT did until 10.5, which an extra no longer installs."""
-    if target != Target.TENSORRT or gpu.capability < _VOLTA or missing_library_reason(target):
-        return False
-    return version_numbers(importlib.import_module("tensorrt").__version__) < (10, 5)
+def choose(bundle: Bundle, wishes: Wishes, decoder: bool = True, tower: bool = True) -> Chosen:
+    """Logs what it chose, and why it passed over anything faster."""
+    manifest, passed_over = bundle.manifest, dict[str, None]()
+    devices = manifest.devices if wishes.devices is None else checked_devices(wishes.devices)
+    for_tower = _choose_tower(bundle, wishes, devices[0], passed_over) if tower else None
+    for_decoder = None
+    if decoder:
+        wanted = _named(wishes.decoder or wishes.target)
+        for_decoder = _first_usable(bundle, manifest.decoder, wanted, devices[0], passed_over)
+    on_gpus = assign_devices(manifest, for_tower, for_decoder, devices)
+    if wishes.devices is not None:
+        _check_all_used(devices, sum(map(len, on_gpus)), decoder)
+    places = [
+        _place_text(target, assigned)
+        for target, assigned in zip((for_tower, for_decoder), on_gpus, strict=True)
+        if target
+    ]
+    where = f"on {places[0]}"
+    if len(set(places)) > 1:
+        where = "the tower on {} and the decoder on {}".format(*places)
+    level = logging.WARNING if passed_over else logging.INFO
+    logger.log(level, "running %s", "; ".join([where, *passed_over]))
+    return Chosen(for_tower, for_decoder, devices)
 
 
-def _hint(target: Target, replaces: bool) -> str:
-    return extras.reinstall_hint(target) if replaces else install_hint(extras.fitting_extra(target))
+def _named(name: str | None) -> list[Target] | None:
+    if name is not None and name not in list(Target):
+        raise MMExportError(f"there is no backend {name!r}: choose among {', '.join(Target)}")
+    return None if name is None else [Target(name)]
 
 
-def _is_cpu_build(target: Target) -> bool:
-    if target != Target.CUDA:
-        return False
-    providers = importlib.import_module("onnxruntime").get_available_providers()
-    return "CUDAExecutionProvider" not in providers
+def _choose_tower(
+    bundle: Bundle, wishes: Wishes, device: int, passed_over: dict[str, None]
+) -> Target:
+    tower, wanted = bundle.manifest.tower, _named(wishes.tower or wishes.target)
+    if not wants_tensorrt_tower(wishes.tower):
+        return _first_usable(bundle, tower, wanted, device, passed_over)
+    wanted = wanted if wanted and wanted[0].has_engines else ENGINE_TARGETS
+    try:
+        return _first_usable(bundle, tower, wanted, device, passed_over)
+    except MMExportError as error:
+        raise MMExportError(f"VIT_TRT=1 puts the tower on TensorRT, but {error}") from error
 
 
-def _too_new(library: str, major: int, gpu: Gpu, hint: str) -> str:
-    series = extras.FIRST_DRIVERS.get(major)
-    return (
-        f"{library} is for CUDA {major}, and the driver for {extras.driver_text(gpu)}: "
-        f"update the driver{f' to {series} or later' if series else ''}, or {hint}"
-    )
-
-
-def _misfit_reason(target: Target, gpu: Gpu) -> str | None:
-    """Bindings for CUDA 12 find the GPU even if the library beside them cannot use it."""
-    if _is_cpu_build(target):
-        return f"onnxruntime is the CPU build: {extras.reinstall_hint(target, gpu)}"
-    library = "onnxruntime-gpu" if target == Target.CUDA else str(target)
-    if (major := extras.installed_cuda(target)) > gpu.driver // 1000:
-        return _too_new(f"the installed {library}", major, gpu, extras.reinstall_hint(target, gpu))
-    return _missing_code_reason(gpu, major) if target == Target.CUDA else None
-
-
-def _missing_code_reason(gpu: Gpu, major: int) -> str | None:
-    """The provider would load, and fail at its first kernel."""
-    runtime = importlib.import_module("onnxruntime")
-    provider = next(Path(runtime.__path__[0]).glob("capi/*onnxruntime_providers_cuda.*"), None)
-    if not provider or not (compiled := capabilities_if_unfit(provider, gpu.capability)):
-        return None
-    engines = [each for each in Target if each.has_engines and not hopeless_reason(each, gpu)]
-    remedy = f"use --target {' or '.join([*engines, Target.CPU])}"
-    if extras.fitting_extra(Target.CUDA, gpu) != extras.extra_for(Target.CUDA, major):
-        remedy += f", or {extras.reinstall_hint(Target.CUDA, gpu)}"
-    return (
-        f"{gpu.name} is SM{gpu.capability}, and onnxruntime-gpu {runtime.__version__} has code "
-        f"only for {', '.join(f'SM{each}' for each in compiled)}: {remedy}"
-    )
-
-
-def _bindings_reason(target: Target, gpu: Gpu) -> str | None:
-    """The driver has a GPU, which the bindings may still not see."""
-    if (reason := cuda.missing_gpu_reason()) is None:
-        return None
-    major = int(importlib.import_module("cuda.bindings").__version__.partition(".")[0])
-    if major <= gpu.driver // 1000:
-        return reason
-    hint = install_hint(extras.fitting_extra(target, gpu))
-    return _too_new("the installed cuda-bindings", major, gpu, hint)
-
-
-def first_usable(targets: Sequence[Target], device: int) -> Target:
-    reasons = []
-    for target in targets:
-        if (reason := unusable_reason(target, device)) is None:
+def _first_usable(
+    bundle: Bundle,
+    component: Component,
+    wanted: list[Target] | None,
+    device: int,
+    passed_over: dict[str, None],
+) -> Target:
+    built = component.built_targets
+    candidates = [target for target in built if wanted is None or target in wanted]
+    if wanted and not candidates:
+        raise MMExportError(
+            f"this bundle's {component.name} was built for {', '.join(built)}, not "
+            f"{' or '.join(wanted)}: add that with {bundle.rebuild_command(wanted[0], component)}"
+        )
+    reasons: list[str] = []
+    for target in candidates:
+        if component.lacks_engines(target):
+            command = bundle.rebuild_command(target)
+            reasons.append(f"{target} has no engines yet: build them with {command}")
+        elif reason := unusable_reason(target, device):
+            reasons.append(f"{target} cannot run here: {reason}")
+        else:
+            passed_over |= dict.fromkeys(reasons)
             return target
-        reasons.append(f"{target} cannot run here: {reason}")
     raise MMExportError("; ".join(reasons))
+
+
+def _check_all_used(devices: Sequence[int], stages: int, is_whole: bool) -> None:
+    if not stages:
+        raise MMExportError("devices were given, and nothing runs on a GPU: choose a GPU's backend")
+    if is_whole and stages < len(devices):
+        raise MMExportError(
+            f"{len(devices)} devices were given, and the stages to place on them are {stages}: "
+            "give fewer, or rebuild with more --stages"
+        )
+
+
+def _place_text(target: Target, devices: Sequence[int]) -> str:
+    if set(devices) <= {0}:
+        return str(target)
+    return f"{target} (GPU {', '.join(map(str, devices))})"
 
 
 class Backends:
@@ -146,3 +149,58 @@ class Backends:
         from mmexport.runtime.backends.ort import OrtBackend  # a TensorRT install may lack it
 
         return OrtBackend(target, HOST if target == Target.CPU else self._memories[device])
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A backend for each stage, or one for all of them. Decoders share theirs."""
+
+    tower: Sequence[Backend]
+    decoder: Sequence[Backend]
+
+    @classmethod
+    def on(cls, backend: Backend) -> "Placement":
+        return cls([backend], [backend])
+
+
+def checked_devices(devices: Sequence[int]) -> tuple[int, ...]:
+    are_numbers = isinstance(devices, list | tuple | range) and all(
+        isinstance(device, int) and device >= 0 for device in devices
+    )
+    if not are_numbers or not devices or len(set(devices)) < len(devices):
+        raise MMExportError(f"devices is {devices!r}: list GPU numbers, each once, as in [0, 1]")
+    return tuple(devices)
+
+
+def _stage_bytes(components: Sequence[Component], target: Target | None) -> list[int]:
+    if target is None or target == Target.CPU:
+        return []
+    return [
+        sum(component.dimensions.bytes_of(stage.layers) for component in components)
+        for stage in components[0].targets[target]
+    ]
+
+
+def assign_devices(
+    manifest: Manifest, tower: Target | None, decoder: Target | None, devices: Sequence[int]
+) -> tuple[list[int], list[int]]:
+    """The GPU of each stage that needs one. They go in order, and their weights are evened out."""
+    tower_bytes = _stage_bytes([manifest.tower], tower)
+    weights = tower_bytes + _stage_bytes(manifest.decoders, decoder)
+    if not weights:
+        return [], []
+    runs = even_runs(weights, min(len(devices), len(weights)))
+    assigned = [device for device, run in zip(devices, runs, strict=False) for _ in run]
+    return assigned[: len(tower_bytes)], assigned[len(tower_bytes) :]
+
+
+def place(
+    manifest: Manifest, tower: Target | None, decoder: Target | None, devices: Sequence[int]
+) -> Placement:
+    backends = Backends()
+
+    def opened(target: Target | None, assigned: list[int]) -> list[Backend]:
+        return [backends.on(target, device) for device in assigned or [0]] if target else []
+
+    for_tower, for_decoder = assign_devices(manifest, tower, decoder, devices)
+    return Placement(opened(tower, for_tower), opened(decoder, for_decoder))

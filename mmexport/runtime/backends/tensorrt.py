@@ -1,32 +1,33 @@
-"""Loads and executes TensorRT and TensorRT-RTX engines."""
+"""The TensorRT and TensorRT-RTX backend: loads engines and runs them."""
 
 import importlib
 import logging
 import mmap
 import weakref
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from mmexport.runtime.backends.cuda_graph import capture_or_run
-from mmexport.runtime.backends.cuda_memory import CudaMemory
-from mmexport.runtime.backends.engine_fit import (
+from mmexport.runtime.backends.base import Backend, Execution, Program, Tensor, Work
+from mmexport.runtime.backends.compatibility import (
     FAULTY_FUSIONS,
     check_fit,
     check_scheme,
     unfused_note,
 )
-from mmexport.runtime.backends.interface import Backend, Execution, Program, Work
-from mmexport.runtime.backends.memory import Tensor
-from mmexport.runtime.backends.tensorrt_contexts import Contexts, RtxContexts
-from mmexport.runtime.backends.tensorrt_log import log_of
-from mmexport.runtime.bundle import Bundle
-from mmexport.runtime.cache_folder import Memo
-from mmexport.runtime.choices import Target
-from mmexport.runtime.components import Component, Profile, Stage, has_few_shapes
+from mmexport.runtime.backends.cuda import Cuda
+from mmexport.runtime.backends.cuda_memory import CudaMemory, capture_or_run
+from mmexport.runtime.bundle.components import Component, Profile, Stage, has_few_shapes
+from mmexport.runtime.bundle.folder import Bundle
+from mmexport.runtime.disk_cache import Memo
+from mmexport.runtime.enums import Target
 from mmexport.runtime.errors import MMExportError
+
+# Every prompt length adds kernels, and NVIDIA warns that a cache of 100 MB is slow to load.
+MOST_KERNEL_BYTES = 64 << 20
 
 MODULES = {Target.TENSORRT: "tensorrt", Target.TENSORRT_RTX: "tensorrt_rtx"}
 
@@ -39,6 +40,104 @@ _DTYPES = {
 }
 
 logger = logging.getLogger("mmexport")
+
+
+@cache
+def log_of(trt: Any) -> Any:
+    """TensorRT keeps the first logger that it is given, for the whole process."""
+
+    class Log(trt.ILogger):  # type: ignore[misc]
+        def __init__(self) -> None:
+            super().__init__()
+            self._last_error = ""
+
+        def log(self, severity: Any, message: str) -> None:
+            if int(severity) <= int(trt.ILogger.ERROR):
+                self._last_error = message.strip()
+            is_routine = int(severity) > int(trt.ILogger.WARNING)
+            logger.log(logging.DEBUG if is_routine else logging.WARNING, "TensorRT: %s", message)
+
+        def with_cause(self, failure: str) -> str:
+            """Each error explains one failure."""
+            cause, self._last_error = self._last_error, ""
+            return f"{failure} ({cause})" if cause else failure
+
+    return Log()
+
+
+class Contexts:
+    """Owns an engine. Activation memory is always ours, so that contexts can share it."""
+
+    def __init__(self, trt: Any, cuda: Cuda, engine: Any) -> None:
+        self._cuda, self._engine = cuda, engine
+        self._allocation = trt.ExecutionContextAllocationStrategy.USER_MANAGED
+
+    def create(self, eager: bool) -> Any:
+        return self._engine.create_execution_context(self._allocation)
+
+    def is_capturable(self, context: Any, stream: int) -> bool:
+        return True
+
+    def count_run(self) -> None:
+        """One that may have compiled kernels. TensorRT's engines have theirs already."""
+
+    def save(self) -> None:
+        """Keeps those kernels for the next process."""
+
+    def close(self) -> None:
+        """Destructors free memory on whichever GPU is current."""
+        with self._cuda.current():
+            del self._engine
+
+
+class RtxContexts(Contexts):
+    """TensorRT-RTX compiles kernels for the GPU at hand, and its runtime cache holds them.
+
+    An eager context waits for each shape's own. A lazy one runs general kernels meanwhile.
+    """
+
+    def __init__(self, trt: Any, cuda: Cuda, engine: Any, kernels: Memo) -> None:
+        super().__init__(trt, cuda, engine)
+        self._kernels, self._runs = kernels, 0
+        self._configs = {eager: engine.create_runtime_config() for eager in (False, True)}
+        self._cache = self._configs[False].create_runtime_cache()
+        stored = kernels.read()
+        self._saved_bytes = len(stored) if stored and self._cache.deserialize(stored) else 0
+        strategies = trt.DynamicShapesKernelSpecializationStrategy
+        for eager, config in self._configs.items():
+            config.set_execution_context_allocation_strategy(self._allocation)
+            strategy = strategies.EAGER if eager else strategies.LAZY
+            config.dynamic_shapes_kernel_specialization_strategy = strategy
+            if not config.set_runtime_cache(self._cache):
+                logger.warning("TensorRT-RTX refused its runtime cache, so loading is slower")
+
+    def create(self, eager: bool) -> Any:
+        return self._engine.create_execution_context(self._configs[eager])
+
+    def is_capturable(self, context: Any, stream: int) -> bool:
+        if not (capturable := bool(context.is_stream_capturable(stream))):
+            logger.warning("decoding without CUDA graphs, which TensorRT-RTX cannot use here")
+        return capturable
+
+    def count_run(self) -> None:
+        """Saves after runs 1, 2, 4, 8 and so on, for a process that is killed."""
+        self._runs += 1
+        if self._runs.bit_count() == 1:
+            self.save()
+
+    def save(self) -> None:
+        if self._saved_bytes > MOST_KERNEL_BYTES:
+            return
+        with suppress(MMExportError), self._cuda.current():  # at exit, the GPU may have failed
+            serialized = self._cache.serialize()
+            if serialized is not None and len(content := bytes(serialized)) != self._saved_bytes:
+                if len(content) <= MOST_KERNEL_BYTES:
+                    self._kernels.write(content)
+                self._saved_bytes = len(content)
+
+    def close(self) -> None:
+        with self._cuda.current():
+            del self._configs, self._cache, self._engine
 
 
 @cache

@@ -1,21 +1,60 @@
-"""A loaded model behind a server: each request gets a thread, which decodes its media and waits."""
+"""What both servers share: a thread for each request, and the metrics that they report."""
 
 import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
-from mmexport.runtime.admission import Ticket
-from mmexport.runtime.errors import MMExportError, ModelFault, QueueFullError, as_fault
-from mmexport.runtime.model import LoadedModel
+from mmexport.runtime.errors import (
+    CancelledError,
+    MMExportError,
+    ModelFault,
+    QueueFullError,
+    as_fault,
+)
+from mmexport.runtime.executor.admission import Ticket
+from mmexport.runtime.executor.executor import LoadedModel
 from mmexport.runtime.result import Answer, Delta, Result, finish
-from mmexport.runtime.serving.metrics import Metrics, outcome_of
+
+REQUESTS = "requests_total", "Requests, by how they ended"
+OUTCOMES = ("ok", "invalid", "rejected", "cancelled", "failed")
+COUNTERS = {
+    "prompt_tokens_total": "Prompt tokens of answered requests, media included",
+    "cached_tokens_total": "Those of them that came from the prefix cache",
+    "generated_tokens_total": "Tokens that were generated",
+}
+GAUGES = {
+    "requests_running": "Requests that have a slot in the batch",
+    "requests_waiting": "Requests that are queued, or whose media is being prepared",
+}
+HISTOGRAMS = {
+    "queue_seconds": "Time that a request waited for its turn and for a slot",
+    "first_token_seconds": "Time from a request's arrival to its first token",
+    "request_seconds": "Time from a request's arrival to its end",
+}
+BUCKETS = [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 25.0, 60.0, 300.0]
+
 
 Value = TypeVar("Value")
 
 logger = logging.getLogger("mmexport")
+
+
+class Metrics(Protocol):
+    def count_request(self, outcome: str) -> None: ...
+    def add(self, counter: str, amount: int) -> None: ...
+    def observe(self, histogram: str, seconds: float) -> None: ...
+
+
+def outcome_of(error: Exception) -> str:
+    if isinstance(error, QueueFullError):
+        return "rejected"
+    if isinstance(error, CancelledError):
+        return "cancelled"
+    is_callers = isinstance(error, MMExportError) and not isinstance(error, ModelFault)
+    return "invalid" if is_callers else "failed"
 
 
 class Service:

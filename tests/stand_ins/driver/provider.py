@@ -7,9 +7,9 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from tests import ROOT
 from tests.stand_ins.driver.libraries import build_libraries
 
-ROOT = Path(__file__).parents[3]
 WHEEL = Path(sys.prefix, "onnxruntime-gpu")  # where `make test` puts it
 
 

@@ -9,16 +9,14 @@ from logging.handlers import BufferingHandler
 
 import onnxruntime
 
-from mmexport.runtime.backends.selection import Backends
-from mmexport.runtime.bundle import Bundle
-from mmexport.runtime.choices import Target
+from mmexport.runtime.backends.selection import Backends, Placement
+from mmexport.runtime.bundle.folder import Bundle
+from mmexport.runtime.enums import Target
 from mmexport.runtime.errors import MMExportError
-from mmexport.runtime.messages import read_messages
-from mmexport.runtime.model import LoadedModel
-from mmexport.runtime.placement import Placement
-from mmexport.runtime.probe_file import load_probe
-from mmexport.runtime.probes import play
-from mmexport.runtime.runner import Runner
+from mmexport.runtime.executor.executor import LoadedModel
+from mmexport.runtime.inputs.messages import read_messages
+from mmexport.runtime.runners.component import Runner
+from mmexport.runtime.runners.probe import load_probe, play
 from tests.stand_ins.cuda_runtime import CudaDriver, Device
 from tests.stand_ins.driver.bindings import Bindings
 

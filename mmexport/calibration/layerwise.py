@@ -1,0 +1,145 @@
+"""Takes every sample through one layer before the next, so that one layer's weights are held."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from mmexport.calibration.observers import StepStatistics, spread
+from mmexport.graphs.blocks import Step
+from mmexport.graphs.torch_backend import Modules, call_step
+from mmexport.runtime.errors import ShortageError
+from mmexport.runtime.utils import key_of
+
+TRIAL_PASSAGES = 3
+LARGEST_WIDENED = 1 << 27  # values. Tables and stacks of experts are converted as they are read.
+
+
+class Shelf:
+    """A key is anything whose repr tells it from the others."""
+
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self._folder = folder
+
+    def __setitem__(self, key: object, tensors: Mapping[str, Tensor]) -> None:
+        own = {name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items()}
+        self._path(key).unlink(missing_ok=True)  # it may still be mapped
+        try:
+            save_file(own, self._path(key))
+        except SafetensorError as error:
+            raise ShortageError(
+                f"cannot write to {self._folder} ({error}): make room, or lower "
+                "--calibration-samples"
+            ) from error
+
+    def __getitem__(self, key: object) -> dict[str, Tensor]:
+        return load_file(self._path(key))
+
+    def __contains__(self, key: object) -> bool:
+        return self._path(key).exists()
+
+    def clear(self) -> None:
+        for path in self._folder.iterdir():
+            path.unlink()
+
+    def _path(self, key: object) -> Path:
+        return self._folder / key_of(key)
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One call of a component. Its tensors are on the shelf, with itself as the key."""
+
+    component: str
+    key: tuple[int, ...]  # starts with the sample's number
+
+
+# Pieces that share a cache, in order: a prompt and its answer, or else one call of a tower.
+Passage = Sequence[Piece]
+
+
+@dataclass
+class Stop:
+    """The steps at one depth. Two decoders over one cache have one each."""
+
+    shelf: Shelf
+    device: torch.device
+    steps: Mapping[str, Step]  # by component
+    weights: dict[str, dict[str, Tensor]] = field(default_factory=dict)
+    _trials: list[tuple[list[dict[str, Tensor]], Passage, list[Tensor]]] = field(
+        default_factory=list
+    )
+
+    def advance(self, passages: Sequence[Passage], seen: Mapping[str, StepStatistics]) -> None:
+        """Passages that are watched by `seen` may also serve in trials."""
+        gap = max(len(passages) // TRIAL_PASSAGES, 1)
+        for number, passage in enumerate(passages):
+            values = [self.shelf[piece] for piece in passage]
+            results = list(self._run(passage, values, self.weights, seen))
+            if seen and number % gap == 0 and len(self._trials) < TRIAL_PASSAGES:
+                self._trials.append((values, passage, [next(iter(r.values())) for r in results]))
+            for piece, before, after in zip(passage, values, results, strict=True):
+                self.shelf[piece] = before | after
+
+    def harm(self, component: str, changed: Mapping[str, Tensor]) -> float:
+        """How far other weights move the step's result, as a squared relative error."""
+        weights = self.weights | {component: self.weights[component] | dict(changed)}
+        actual, expected = [], []
+        for values, passage, results in self._trials:
+            actual += [next(iter(r.values())) for r in self._run(passage, values, weights, {})]
+            expected += results
+        return spread(*(torch.cat([x.flatten(0, -2) for x in xs]) for xs in (actual, expected)))
+
+    def _run(
+        self,
+        passage: Passage,
+        values: Sequence[Mapping[str, Tensor]],
+        weights: Mapping[str, dict[str, Tensor]],
+        seen: Mapping[str, StepStatistics],
+    ) -> Iterator[dict[str, Tensor]]:
+        caches = self._new_caches(values)
+        for piece, own in zip(passage, values, strict=True):
+            step, statistics = self.steps[piece.component], seen.get(piece.component)
+            block = step.block
+            inputs = tuple(
+                caches[name][:, :, : _end_of(own)]
+                if name in caches
+                else own[step.port_name(name)].to(self.device)
+                for name in block.inputs
+            )
+            watching = statistics.watching(block) if statistics else None
+            outputs = call_step(step, weights[piece.component], inputs, torch.float32, watching)
+            named = zip(block.outputs.items(), outputs, strict=True)
+            yield {step.port_name(name): x for (name, signal), x in named if not signal.updates}
+
+    def _new_caches(self, values: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
+        caches = {}
+        for name, signal in next(iter(self.steps.values())).block.inputs.items():
+            if "context" in signal.shape:
+                _, heads, _, dim = signal.shape
+                shape = (1, int(heads), _end_of(values[-1]), int(dim))
+                caches[name] = torch.zeros(shape, device=self.device)
+        return caches
+
+
+def _end_of(values: Mapping[str, Tensor]) -> int:
+    return int(values["past_lengths"]) + values["merge_index"].shape[1]
+
+
+def stops(components: Mapping[str, Modules], shelf: Shelf, device: torch.device) -> Iterator[Stop]:
+    for steps in zip(*(each.steps for each in components.values()), strict=True):
+        stop = Stop(shelf, device, dict(zip(components, steps, strict=True)))
+        for component, step in stop.steps.items():
+            read = components[component].read
+            stored = {name: read(weight).to(device) for name, weight in step.weights.items()}
+            stop.weights[component] = {
+                name: x.float() if x.numel() <= LARGEST_WIDENED else x for name, x in stored.items()
+            }
+        del stored
+        yield stop
+        stop.weights.clear()

@@ -1,0 +1,165 @@
+"""What is recorded of one step's activations while the samples pass through it."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from mmexport.calibration.rounding import InputRounding, Rounded
+from mmexport.graphs.blocks import Block
+from mmexport.graphs.fp16_overflow import EXPERTS, SAFE_PEAK, Peaks
+from mmexport.graphs.layers import LayerNorm, Linear, RMSNorm
+from mmexport.graphs.moe import ExpertLayer, Router
+
+KEPT_ROWS = 1024
+_SCORED_ROWS = 256
+ROUTED_ROWS = 1 << 16
+# A few rows, such as a prompt's first, are thousands of times longer than the rest.
+LONGEST_OVER_MEDIAN = 3
+
+
+def moments_of(rows: Tensor) -> Tensor:
+    rows = _capped(rows)
+    return rows.T @ rows
+
+
+def _capped(rows: Tensor) -> Tensor:
+    lengths = rows.norm(dim=1, keepdim=True).clamp(min=1e-20)
+    capped: Tensor = rows * (LONGEST_OVER_MEDIAN * lengths.median() / lengths).clamp(max=1)
+    return capped
+
+
+def output_error(
+    rows: Tensor, weight: Tensor, rounded: Rounded, rounding: InputRounding | None = None
+) -> float:
+    """What rounding does to a matmul's result, over that result's size."""
+    inputs = rounding.rounded(rows) if rounding else rows
+    return math.sqrt(spread(inputs @ rounded.restored(len(weight)), rows @ weight))
+
+
+def spread(actual: Tensor, expected: Tensor) -> float:
+    """The mean of each row's squared relative error. Short rows are held to the median length."""
+    squares = expected.square().sum(dim=-1)
+    squares = squares.clamp(min=max(squares.median().item(), 1e-30))
+    return ((actual - expected).square().sum(dim=-1) / squares).mean().item()
+
+
+class RowSample:
+    """Up to `most` of all the rows that it is shown, each as likely as any other."""
+
+    def __init__(self, most: int) -> None:
+        self._most, self._random = most, torch.Generator().manual_seed(0)
+        self._parts: list[tuple[Tensor, Tensor]] = []  # lots drawn, and rows
+        self._bar = 1.0
+
+    def add(self, rows: Tensor) -> None:
+        lots = torch.rand(len(rows), generator=self._random)
+        self._parts.append((lots[lots < self._bar], rows[lots < self._bar]))
+        if sum(len(lots) for lots, _ in self._parts) > 2 * self._most:
+            self._thin()
+
+    @property
+    def rows(self) -> Tensor:
+        self._thin()
+        return self._parts[0][1]
+
+    def _thin(self) -> None:
+        lots, rows = map(torch.cat, zip(*self._parts, strict=True))
+        if len(lots) > self._most:
+            lots, kept = lots.topk(self._most, largest=False)
+            rows, self._bar = rows[kept], lots.max().item()
+        self._parts = [(lots, rows)]
+
+
+class MatrixStatistics:
+    """Of one matmul's input rows."""
+
+    def __init__(self, width: int, device: torch.device, with_moments: bool) -> None:
+        self.peak = 0.0
+        self.moments = torch.zeros(width, width, device=device) if with_moments else None
+        self._sample = RowSample(KEPT_ROWS)
+
+    @property
+    def rows(self) -> Tensor:
+        return self._sample.rows
+
+    def add(self, rows: Tensor) -> None:
+        self.peak = max(self.peak, _peak(rows))
+        self._sample.add(rows)
+        if self.moments is not None:
+            rows = _capped(rows)
+            self.moments.addmm_(rows.T, rows)
+
+
+class StepStatistics:
+    """Modules go by their names in the block. The block's own name is empty."""
+
+    def __init__(self, with_rows: bool = False, with_moments: bool = False) -> None:
+        self.peaks: dict[str, Peaks] = defaultdict(Peaks)
+        self.matrices: dict[str, MatrixStatistics] = {}
+        self.score_peak = 0.0  # of attention. Below SAFE_PEAK, it is only a bound.
+        self.routed: RowSample | None = None  # each input row, and then every expert's weight
+        self._with_rows, self._with_moments = with_rows, with_moments
+
+    @contextmanager
+    def watching(self, block: Block) -> Iterator[None]:
+        with ExitStack() as hooks:
+            hooks.enter_context(_OpPeaks(self, isinstance(block, ExpertLayer)))
+            for name, module in block.named_modules():
+                if isinstance(module, Block | Linear | LayerNorm | RMSNorm | Router):
+                    hooks.enter_context(module.register_forward_hook(partial(self._see, name)))
+            yield
+
+    def _see(
+        self, name: str, module: nn.Module, inputs: tuple[Tensor, ...], result: Tensor
+    ) -> None:
+        x, y = inputs[0], result[0] if isinstance(result, tuple) else result
+        rows = x.flatten(0, -2)
+        if isinstance(module, Router):
+            if self._with_moments:
+                self.routed = self.routed or RowSample(ROUTED_ROWS)
+                self.routed.add(torch.cat([rows, y.flatten(0, -2)], dim=1))
+            return
+        seen = Peaks(_peak(x) if x.is_floating_point() else 0, _peak(y))
+        self.peaks[name] = Peaks(*map(max, self.peaks[name], seen))
+        if isinstance(module, Linear) and self._with_rows:
+            if name not in self.matrices:
+                self.matrices[name] = MatrixStatistics(x.shape[-1], x.device, self._with_moments)
+            self.matrices[name].add(rows)
+
+
+class _OpPeaks(TorchFunctionMode):
+    """Attention and routed experts are no modules, and so have no hooks."""
+
+    def __init__(self, seen: StepStatistics, has_experts: bool) -> None:
+        super().__init__()
+        self._seen, self._has_experts = seen, has_experts
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, seen = func(*args, **kwargs or {}), self._seen
+        if func is functional.linear and self._has_experts:
+            own = _peak(args[0]), _peak(result)
+            seen.peaks[EXPERTS] = Peaks(*map(max, seen.peaks[EXPERTS], own))
+        if func is functional.scaled_dot_product_attention:
+            seen.score_peak = max(seen.score_peak, _score_peak(*args[:2]))
+        return result
+
+
+def _score_peak(query: Tensor, key: Tensor) -> float:
+    scale = query.shape[-1] ** -0.5
+    if (bound := scale * _peak(query.norm(dim=-1)) * _peak(key.norm(dim=-1))) < SAFE_PEAK:
+        return float(bound)
+    pieces = query.split(_SCORED_ROWS, dim=-2)
+    return float(scale * max(_peak(torch.matmul(rows, key.mT)) for rows in pieces))
+
+
+def _peak(x: Tensor) -> float:
+    low, high = x.aminmax()
+    return float(torch.maximum(-low, high).nan_to_num(torch.inf, torch.inf))

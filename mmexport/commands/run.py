@@ -1,0 +1,223 @@
+"""The `run` and `encode` commands, which take one request or a file of them through a bundle."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from mmexport.commands.options import (
+    AsJson,
+    Audio,
+    BundlePath,
+    DecoderBackend,
+    Devices,
+    Fps,
+    Images,
+    MaxFrames,
+    MediaOptions,
+    OneTarget,
+    PrefixCache,
+    Revision,
+    System,
+    TowerBackend,
+    TowerCache,
+    Videos,
+    device_numbers,
+    needs,
+    progress,
+)
+from mmexport.runtime.errors import MMExportError
+
+if TYPE_CHECKING:
+    from mmexport.runtime.executor.executor import LoadedModel
+    from mmexport.runtime.options import Wishes
+    from mmexport.runtime.result import Answer
+    from mmexport.runtime.serving.batch import OfflineBatch
+
+RUN_EXAMPLE = 'Example: mmexport run smolvlm --image a.png b.jpg --prompt "How do they differ?"'
+
+ENCODE_EXAMPLE = "Example: mmexport encode smolvlm --image cat.png -o cat.safetensors"
+
+
+def run(
+    bundle: Annotated[
+        str, Argument(metavar="BUNDLE", help="A bundle, or a checkpoint to build into a cache.")
+    ],
+    prompt: Annotated[
+        str | None, Option(help="The question. Without one, audio is transcribed.")
+    ] = None,
+    images: Images = None,
+    videos: Videos = None,
+    audio: Audio = None,
+    fps: Fps = None,
+    max_frames: MaxFrames = None,
+    translate_to: Annotated[
+        str | None,
+        Option(metavar="LANGUAGE", help="Translate the audio: a name or ISO 639-1 code."),
+    ] = None,
+    system: System = None,
+    template: Annotated[
+        str | None, Option(help="Another of the model's templates, such as CogVLM2's vqa.")
+    ] = None,
+    max_new_tokens: Annotated[int | None, Option(help="Longest answer, in tokens.")] = None,
+    temperature: Annotated[float | None, Option(help="0 is greedy.")] = None,
+    top_k: Annotated[int | None, Option(help="Draw from this many tokens; 0 for all.")] = None,
+    top_p: Annotated[float | None, Option(help="Draw from this share of probability.")] = None,
+    repetition_penalty: Annotated[float | None, Option(help="1 is none.")] = None,
+    seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
+    stop: Annotated[list[str] | None, Option(help="End before this text. Repeatable.")] = None,
+    json_schema: Annotated[
+        Path | None, Option(metavar="FILE", help="Answer in JSON that fits this schema.")
+    ] = None,
+    logprobs: Annotated[
+        int | None, Option(help="Give each token's log-probability, and so many alternatives.")
+    ] = None,
+    requests: Annotated[
+        Path | None, Option(metavar="IN.jsonl", help="Answer each line's chat request.")
+    ] = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="OUT.jsonl", help="Their results; resumed.")
+    ] = None,
+    prefix_cache: PrefixCache = None,
+    tower_cache: TowerCache = None,
+    target: OneTarget = None,
+    tower_backend: TowerBackend = None,
+    decoder_backend: DecoderBackend = None,
+    devices: Devices = None,
+    revision: Revision = None,
+    as_json: AsJson = False,
+) -> None:
+    """Stream an answer. Sampling defaults come from the checkpoint's generation config."""
+    from mmexport.runtime.backends.selection import choose
+    from mmexport.runtime.bundle.folder import Bundle
+    from mmexport.runtime.executor.executor import load_model
+    from mmexport.runtime.inputs.json_requests import parse_object
+    from mmexport.runtime.inputs.messages import read_messages, single_question
+    from mmexport.runtime.options import Capacity, Wishes
+    from mmexport.runtime.sampling.params import Settings, override
+    from mmexport.runtime.serving.batch import OfflineBatch
+
+    media = MediaOptions(images, videos, audio, fps, max_frames)
+    if requests or output:
+        if not (requests and output):
+            raise MMExportError("--requests IN.jsonl and -o OUT.jsonl go together")
+        if media.parts or (prompt, system, translate_to) != (None, None, None):
+            raise MMExportError("with --requests, the prompts and media belong in its lines")
+    elif prompt is None and not audio:
+        raise MMExportError("give --prompt, --audio to transcribe, or --requests")
+    elif prefix_cache or tower_cache or (logprobs is not None and not as_json):
+        raise MMExportError("the caches need --requests, and --logprobs needs that or --json")
+    # Read first, so that a bad file is not reported only after a long build.
+    turns = [] if requests else read_messages(single_question(prompt, media.parts, system))
+    schema = parse_object(json_schema.read_bytes(), str(json_schema)) if json_schema else None
+    capacity = Capacity.of(prefix_cache=prefix_cache, tower_cache=tower_cache)
+    wishes = Wishes(target, tower_backend, decoder_backend, device_numbers(devices))
+    opened = Bundle.open(_bundle_for(bundle, revision, wishes))
+    opened.manifest.require_text()
+    settings = Settings(
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        repetition_penalty=repetition_penalty,
+        seed=seed,
+        stop=stop or None,
+        logprobs=logprobs,
+        json_schema=schema,
+    )
+    sampling = override(opened.manifest.sampling, settings)
+    if requests and output:
+        batch = OfflineBatch(requests, output, opened.manifest, sampling, template)
+        _run_batch(batch, load_model(opened, choose(opened, wishes), capacity=capacity), output)
+    else:
+        model = load_model(opened, choose(opened, wishes), turns)
+        _print_answer(model.answer(turns, sampling, template, translate_to), as_json)
+
+
+def _run_batch(batch: "OfflineBatch", model: "LoadedModel", output: Path) -> None:
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    if earlier := len(batch.results.records):
+        progress(f"{output} has {earlier} of the answers already")
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    with Progress(*columns, console=Console(stderr=True)) as bar:
+        task = bar.add_task("answering", total=batch.total, completed=earlier)
+        batch.run(model, lambda: bar.advance(task))
+    failed = [str(record["line"]) for record in batch.results.records if "error" in record]
+    lines = f"; these lines failed: {', '.join(failed[:20])}{', ...' * (len(failed) > 20)}"
+    progress(f"{batch.total - len(failed)} answers are in {output}{lines * bool(failed)}")
+
+
+def _print_answer(answer: "Answer", as_json: bool) -> None:
+    from mmexport.runtime.result import finish
+
+    if as_json:
+        print(json.dumps(asdict(finish(answer))))
+        return
+    result = finish(answer, lambda delta: print(delta.text, end="", flush=True))
+    print()
+    for width, height, frames in result.video_sizes:
+        progress(f"the model saw {frames} frames of the video, at {width} x {height}")
+    cut = [f"{s.start:.1f}-{s.end:.1f} s" for s in result.segments if s.cut_off]
+    if result.finish_reason == "length":
+        what = ", ".join(cut) or "the answer"
+        progress(f"cut off by --max-new-tokens or the bundle's --max-context: {what}")
+
+
+def _bundle_for(model: str, revision: str | None, wishes: "Wishes") -> Path:
+    from mmexport.runtime.bundle.folder import is_or_was_bundle
+    from mmexport.runtime.bundle.manifest import Source
+
+    if is_or_was_bundle(Path(model)):
+        if revision is not None:
+            raise MMExportError(f"{model} is a bundle, and --revision is for a hub id")
+        return Path(model)
+    with needs("export", f"{model} is not a bundle, and building it"):
+        from mmexport.export.auto_build import cached_bundle
+
+        return cached_bundle(Source(model=model, revision=revision), wishes, progress)
+
+
+def encode(
+    bundle: BundlePath,
+    output: Annotated[
+        Path, Option("--output", "-o", metavar="OUT.safetensors", help="File to write.")
+    ],
+    prompt: Annotated[str, Option(help="For a model that gives hidden states.")] = "",
+    images: Images = None,
+    videos: Videos = None,
+    audio: Audio = None,
+    fps: Fps = None,
+    max_frames: MaxFrames = None,
+    system: System = None,
+    target: OneTarget = None,
+    tower_backend: TowerBackend = None,
+    decoder_backend: DecoderBackend = None,
+    devices: Devices = None,
+) -> None:
+    """Write the tower's rows, which `run` takes in place of the media, and any hidden states."""
+    from mmexport.runtime.backends.selection import choose
+    from mmexport.runtime.bundle.folder import Bundle
+    from mmexport.runtime.executor.executor import load_model
+    from mmexport.runtime.inputs.messages import read_messages, single_question
+    from mmexport.runtime.media.io.embeddings import check_destination, save_arrays
+    from mmexport.runtime.options import Wishes
+
+    check_destination(output)
+    media = MediaOptions(images, videos, audio, fps, max_frames)
+    if not prompt and not media.parts:
+        raise MMExportError(
+            "there is nothing to encode: give --image, --video, --audio or --prompt"
+        )
+    turns = read_messages(single_question(prompt, media.parts, system))
+    opened = Bundle.open(bundle)
+    wishes = Wishes(target, tower_backend, decoder_backend, device_numbers(devices))
+    chosen = choose(opened, wishes, decoder=opened.manifest.gives_states)
+    arrays = load_model(opened, chosen, turns).encode(turns)
+    save_arrays(arrays, output)
+    print(
+        *(f"{name}: {array.dtype} {list(array.shape)}" for name, array in arrays.items()), sep="\n"
+    )

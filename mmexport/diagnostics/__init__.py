@@ -1,0 +1,1 @@
+"""`inspect`, `bench` and `doctor`: reports on a bundle and on the machine."""

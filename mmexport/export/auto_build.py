@@ -1,0 +1,60 @@
+"""The bundles that `mmexport run` builds when it is given a checkpoint."""
+
+from importlib.metadata import version
+from pathlib import Path
+
+from mmexport.export.checkpoint.files import source_files
+from mmexport.export.checkpoint.hub import locate_settings
+from mmexport.export.options import BuildOptions, Progress
+from mmexport.export.plan.targets import builder_version, named_targets, with_defaults
+from mmexport.runtime.backends.compatibility import gpu_kind
+from mmexport.runtime.backends.cuda import find_gpu
+from mmexport.runtime.bundle.folder import Bundle
+from mmexport.runtime.bundle.manifest import Source
+from mmexport.runtime.disk_cache import own_cache_root
+from mmexport.runtime.enums import Target
+from mmexport.runtime.errors import MMExportError
+from mmexport.runtime.options import Wishes
+from mmexport.runtime.utils import key_of
+
+
+def cached_bundle(source: Source, wishes: Wishes, progress: Progress) -> Path:
+    """Builds, unless a whole bundle of these very files for this machine is there."""
+    target, tower, decoder = (
+        n and Target(n) for n in (wishes.target, wishes.tower, wishes.decoder)
+    )
+    options = BuildOptions(
+        targets=[target] if target else [],
+        tower_backend=tower or None,
+        decoder_backend=decoder or None,
+        devices=wishes.devices,
+    )
+    wanted = with_defaults(named_targets(options, only_tower=False), options)
+    devices = options.devices or [0]
+    builders = [
+        (builder_version(target), gpu_kind(target, find_gpu(devices[0])))
+        for target in wanted.all
+        if target.has_engines
+    ]
+    folder, pinned = locate_settings(source)
+    # A commit never changes, and its folder grows when the weights arrive.
+    files = [] if pinned.revision else source_files(folder)
+    stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+    key = key_of(version("mmexport"), wanted, builders, devices, pinned, stamps)
+    destination = own_cache_root() / "bundles" / key[:16]
+    if not _is_whole(destination):
+        from mmexport.export.build import build  # torch takes seconds to import
+
+        progress(f"building {source.model} into {destination}")
+        build(pinned, destination, options, progress)
+    return destination
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        bundle = Bundle.open(folder)
+        for name in bundle.manifest.digests:
+            bundle.file(name)
+    except MMExportError:
+        return False
+    return not bundle.manifest_has_changed

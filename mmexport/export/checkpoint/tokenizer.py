@@ -1,0 +1,209 @@
+"""A checkpoint's tokenizer and chat template, in the bundle's form."""
+
+import base64
+import json
+import re
+import shutil
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import transformers
+from PIL import Image
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from mmexport.export.checkpoint.files import is_present
+from mmexport.export.checkpoint.generation_config import default_sampling
+from mmexport.export.checkpoint.hub import SLOW_TOKENIZER_FILES
+from mmexport.export.checkpoint.reader import Checkpoint
+from mmexport.graphs.definition import BOUNDARY, RankFile, TextDefinition
+from mmexport.runtime.bundle.manifest import PromptSpec
+from mmexport.runtime.errors import MMExportError
+from mmexport.runtime.inputs.chat_template import BREAKER, ChatTemplate
+from mmexport.runtime.inputs.messages import Turn
+from mmexport.runtime.media.io.audio import Recording
+
+_TOKENIZER_SETTINGS = (
+    "config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+)
+
+
+class TextAssets:
+    def __init__(self, checkpoint: Checkpoint, definition: TextDefinition) -> None:
+        wrapper = _source_tokenizer(checkpoint, definition)
+        source = wrapper.backend_tokenizer
+        placeholders = {
+            kind: _token(source, each) for kind, each in definition.placeholders.items()
+        }
+        controls = [*placeholders.values(), *(_token(source, t) for t in definition.control_tokens)]
+        self.tokenizer = _guarded(source, controls, definition.visible_tokens)
+        named = {k: v for k, v in wrapper.special_tokens_map.items() if isinstance(v, str)}
+        prompt = PromptSpec(
+            templates=dict(definition.templates)
+            or {"chat": _without_training_tags(_chat_template(checkpoint))},
+            default_template=definition.default_template,
+            variables=named | {f"{kind}_token": token for kind, token in placeholders.items()},
+            takes_strings=True,
+            placeholders=placeholders,
+        )
+        takes_strings = _renders_strings(ChatTemplate(prompt, self.tokenizer))
+        self.prompt = prompt.model_copy(update={"takes_strings": takes_strings})
+        self.sampling = default_sampling(
+            checkpoint, definition.generation_defaults, wrapper.eos_token_id
+        )
+
+    def check_places_media(self) -> None:
+        """A fine-tune is sometimes saved with its language model's template."""
+        takes_images = "image" in self.prompt.placeholders
+        item = Image.new("RGB", (1, 1)) if takes_images else Recording(np.zeros(1, np.float32), "")
+        template, placed = ChatTemplate(self.prompt, self.tokenizer), []
+        with suppress(MMExportError):
+            placed = template.kinds_in(template.render([Turn("user", (item, "Say."))]))
+        if not placed:
+            raise MMExportError(
+                "the checkpoint's chat template has no place for media: copy "
+                "chat_template.json or chat_template.jinja from the instruction-tuned model"
+            )
+
+
+def _source_tokenizer(checkpoint: Checkpoint, definition: TextDefinition) -> Any:
+    # transformers merges tokenizer.json with the files beside it, and converts older vocabularies.
+    folder, kind = checkpoint.folder, definition.tokenizer
+    plain: Any = transformers.TokenizersBackend
+    try:
+        if isinstance(kind, RankFile):
+            _require_vocabulary(folder, ["tokenizer.model"])
+            settings = checkpoint.json("tokenizer_config.json")
+            added = settings.get("added_tokens_decoder", {})
+            converted = convert_rank_file(folder / "tokenizer.model", kind.split_pattern, added)
+            return plain(tokenizer_object=converted, eos_token=settings.get("eos_token"))
+        loader: Any = plain if kind == "plain" else transformers.AutoTokenizer
+        with TemporaryDirectory() as copy:
+            _copy_tokenizer(checkpoint, Path(copy))
+            return loader.from_pretrained(copy, trust_remote_code=False)
+    except MMExportError:
+        raise
+    except Exception as error:  # it raises many types for a bad file
+        reason = " ".join(str(error).split())[:300]
+        raise MMExportError(
+            f"cannot read the tokenizer in {folder} ({reason}): copy it from the base model"
+        ) from error
+
+
+def _require_vocabulary(folder: Path, *forms: list[str]) -> list[str]:
+    """The first of `forms` whose files are all there."""
+    for names in forms:
+        if all(is_present(folder / name) for name in names):
+            return names
+    raise MMExportError(
+        f"{folder} has no {forms[0][0]}: copy the tokenizer files from the base model"
+    )
+
+
+def _copy_tokenizer(checkpoint: Checkpoint, copy: Path) -> None:
+    """transformers fails on a byte order mark, and takes a broken link for an absent file."""
+    forms = ["tokenizer.json"], SLOW_TOKENIZER_FILES, ["tokenizer.model"]
+    names = [*_TOKENIZER_SETTINGS, *_require_vocabulary(checkpoint.folder, *forms)]
+    if "merges.txt" in names and checkpoint.json("tokenizer_config.json").get("tokenizer_class"):
+        names.remove("config.json")  # Tarsier2's would choose a class that cannot convert them
+    for name in names:
+        if not name.endswith(".json"):
+            shutil.copyfile(checkpoint.folder / name, copy / name)
+        elif fields := checkpoint.json(name):
+            (copy / name).write_text(json.dumps(fields))
+
+
+def _token(tokenizer: Tokenizer, wanted: int | str) -> str:
+    added = {id_: token.content for id_, token in tokenizer.get_added_tokens_decoder().items()}
+    token = added.get(wanted) if isinstance(wanted, int) else wanted
+    if token is None or token not in added.values():
+        raise MMExportError(
+            f"the tokenizer has no special token {wanted}, which this model's prompt needs: "
+            "copy the tokenizer files from the base model"
+        )
+    return str(token)
+
+
+def _guarded(source: Tokenizer, controls: Collection[str], visible: Collection[str]) -> Tokenizer:
+    """Control tokens match before `BREAKER` is deleted, and other added tokens after it."""
+    fields = json.loads(source.to_str())
+    for token in fields["added_tokens"]:
+        is_control = token["content"] in controls or token["special"]
+        token["special"] = is_control and token["content"] not in visible
+        token["normalized"] = not token["special"]
+    delete = {"type": "Replace", "pattern": {"String": BREAKER}, "content": ""}
+    normalizers = [delete, fields["normalizer"]] if fields["normalizer"] else [delete]
+    fields["normalizer"] = {"type": "Sequence", "normalizers": normalizers}
+    fields["truncation"] = fields["padding"] = None
+    return Tokenizer.from_str(json.dumps(fields))
+
+
+def _chat_template(checkpoint: Checkpoint) -> str:
+    """In the order that transformers' processors look."""
+    for name in ("processor_config.json", "chat_template.json"):
+        if isinstance(template := checkpoint.json(name).get("chat_template"), str):
+            return template
+    if is_present(file := checkpoint.folder / "chat_template.jinja"):
+        try:
+            return file.read_text(encoding="utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise MMExportError(f"{file} is not UTF-8: save it again as that") from error
+    if isinstance(template := checkpoint.json("tokenizer_config.json").get("chat_template"), str):
+        return template
+    raise MMExportError(
+        f"{checkpoint.folder} has no chat template: copy chat_template.json or "
+        "chat_template.jinja from the instruction-tuned model"
+    )
+
+
+def _without_training_tags(template: str) -> str:
+    """transformers' `generation` block only marks the text that a trainer scores."""
+    template = re.sub(r"(\{%[-+]?\s*)generation\b", r"\1if true", template)
+    return re.sub(r"(\{%[-+]?\s*)endgeneration\b", r"\1endif", template)
+
+
+def _renders_strings(template: ChatTemplate) -> bool:
+    """Some templates take a string for a list of parts, and silently drop its text."""
+    try:
+        return "marker" in template.render([Turn("user", ("marker",), is_plain=True)])
+    except MMExportError:
+        return False
+
+
+def convert_rank_file(path: Path, split_pattern: str, added: Mapping[str, Any]) -> Tokenizer:
+    """`added` is tokenizer_config.json's `added_tokens_decoder`. Raises ValueError."""
+    alphabet = bytes_to_unicode()
+    rows = (line.split() for line in path.read_bytes().splitlines() if line)
+    ranks = {
+        "".join(alphabet[byte] for byte in base64.b64decode(token, validate=True)): int(rank)
+        for token, rank in rows
+    }
+    # tiktoken joins whichever neighbours make the lowest rank, so each split is a merge.
+    merges = [
+        (token[:cut], token[cut:])
+        for token in sorted(ranks, key=ranks.__getitem__)
+        for cut in range(1, len(token))
+        if token[:cut] in ranks and token[cut:] in ranks
+    ]
+    tokenizer = Tokenizer(models.BPE(ranks, merges, ignore_merges=True))
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(BOUNDARY, "removed"),
+            pre_tokenizers.Split(Regex(split_pattern), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    tokenizer.decoder = decoders.ByteLevel()
+    for number in sorted(added, key=int):
+        content, special = added[number]["content"], added[number].get("special", True)
+        tokenizer.add_tokens([AddedToken(content, special=special, normalized=False)])
+        if tokenizer.token_to_id(content) != int(number):
+            raise ValueError(f"{content} is token {number}, but {path.name} has {len(ranks)} lines")
+    return tokenizer

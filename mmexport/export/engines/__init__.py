@@ -1,0 +1,1 @@
+"""The TensorRT builder and its cache."""

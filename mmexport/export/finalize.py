@@ -1,0 +1,202 @@
+"""From portable graphs to a checked bundle: the half of a build that needs no torch."""
+
+import json
+from collections.abc import Callable
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from mmexport import __version__
+from mmexport.export.engines.builder import EngineJob
+from mmexport.export.engines.cache import fetch, find
+from mmexport.export.lowering.lower import lower, ports_of, stage_graph
+from mmexport.export.lowering.weights import write_derived
+from mmexport.export.options import BuildOptions, Progress
+from mmexport.export.plan.budget import check_built
+from mmexport.export.plan.limits import stage_profiles
+from mmexport.export.plan.stages import Recipe, Recipes
+from mmexport.export.verify.probes import check_probes
+from mmexport.export.workspace import check_disk, flush, link
+from mmexport.runtime.bundle.components import Component, Engine, Quality, Stage
+from mmexport.runtime.bundle.folder import (
+    MANIFEST_FILE,
+    OWN_DIGEST,
+    TOKENIZER_FILE,
+    Bundle,
+    digest_of_fields,
+)
+from mmexport.runtime.bundle.manifest import Manifest
+from mmexport.runtime.bundle.memory_estimate import ENGINE_OVER_WEIGHTS
+from mmexport.runtime.disk_cache import digest_of, engine_cache_root, holds
+from mmexport.runtime.enums import Target
+from mmexport.runtime.errors import MMExportError
+from mmexport.runtime.runners.tolerances import Check
+
+Stages = dict[tuple[str, Target], list[Stage]]  # by component name and target
+
+
+def complete(
+    bundle: Bundle,
+    recipes: Recipes,
+    earlier: Bundle | None,
+    options: BuildOptions,
+    progress: Progress,
+    assess: Callable[[Bundle], Quality] | None = None,
+) -> list[Check]:
+    """Writes each target's files and the manifest. What `earlier` has is not made again."""
+    components = {component.name: component for component in bundle.manifest.components}
+    stages: Stages = {}
+    jobs: list[tuple[list[Stage], int, EngineJob]] = []
+    changed: dict[Target, None] = {}
+    for (name, target), recipe in recipes.items():
+        component = components[name]
+        if kept := _kept_stages(earlier, bundle, component, target, recipe, progress):
+            stages[name, target] = kept
+            continue
+        progress(f"lowering the {name} for {target} ({recipe.lowering} ops)")
+        changed[target] = None
+        stages[name, target] = lowered = lower_stages(bundle, component, target, recipe)
+        for index, stage in enumerate(lowered if recipe.builds_engines else ()):
+            jobs.append((lowered, index, EngineJob(bundle, target, component, stage)))
+    _check_disk(bundle, [job for *_, job in jobs], earlier)
+    for lowered, index, job in jobs:
+        engine = _engine_for(job, earlier, progress)
+        lowered[index] = job.stage.model_copy(update={"engine": engine})
+
+    manifest = _write_manifest(bundle, stages)
+    wanted = [t for t in changed if any(r.is_wanted for (_, of), r in recipes.items() if of == t)]
+    check_built(manifest, wanted, options.memory_budget)
+    progress("checking the probes")
+    checks = list(check_probes(Bundle.open(bundle.folder), list(changed), remembers=True))
+    if failed := next((check for check in checks if check.failed), None):
+        raise MMExportError(f"the new bundle was discarded, because {failed}")
+    if assess is not None:
+        quality = assess(Bundle.open(bundle.folder))
+        manifest = _save(manifest.model_copy(update={"quality": quality}), bundle)
+    _check_quality(manifest.quality, options.quantization.max_kl)
+    for path in bundle.folder.iterdir():
+        if path.is_file():
+            flush(path)
+    return checks
+
+
+def lower_stages(
+    bundle: Bundle, component: Component, target: Target, recipe: Recipe
+) -> list[Stage]:
+    portable, stages = ir.load(bundle.file(component.portable_graph)), []
+    for index, layers in enumerate(recipe.stages):
+        name = f"{component.name}.{index}" if len(recipe.stages) > 1 else component.name
+        model = stage_graph(portable, layers)
+        lower(model, component, target, recipe.lowering, bundle.manifest.precision)
+        own_weights = bundle.folder / f"{name}.{target}.weights"
+        stage = Stage(
+            name=name,
+            inputs=ports_of(list(model.graph.inputs), component),
+            outputs=ports_of(list(model.graph.outputs), component),
+            first_layer=layers.start,
+            layer_count=len(layers),
+            graph=f"{name}.{target}.onnx",
+            own_weights=own_weights.name if write_derived(model, own_weights) else None,
+            lowering=recipe.lowering,
+            profiles=tuple(stage_profiles(component, target, recipe.lowering).items()),
+        )
+        (bundle.folder / stage.graph).unlink(missing_ok=True)  # it may be a link
+        ir.save(model, bundle.folder / stage.graph)
+        stages.append(stage)
+    return stages
+
+
+def _kept_stages(
+    earlier: Bundle | None,
+    bundle: Bundle,
+    component: Component,
+    target: Target,
+    recipe: Recipe,
+    progress: Progress,
+) -> list[Stage]:
+    """Engines that cannot be built again now are kept, for as long as they fit."""
+    if earlier is None or recipe.builds_engines or target not in component.targets:
+        return []
+    if not any(stage.engine for stage in component.targets[target]):
+        return [] if recipe.is_wanted else _linked(earlier, bundle, component, target, recipe)
+    if not (kept := _linked(earlier, bundle, component, target, recipe)):
+        progress(f"note: the {component.name}'s {target} engines no longer fit, and are left out")
+    return kept
+
+
+def _linked(
+    earlier: Bundle, bundle: Bundle, component: Component, target: Target, recipe: Recipe
+) -> list[Stage]:
+    (before,) = (each for each in earlier.manifest.components if each.name == component.name)
+    is_same = Recipe.behind(before, target) == replace(recipe, is_wanted=False)
+    if not is_same or before.profiles != component.profiles:
+        return []
+    engines = [stage.engine for stage in before.targets[target] if stage.engine]
+    if not all(holds(earlier.folder / engine.file, engine.digest) for engine in engines):
+        return []
+    for stage in before.targets[target]:
+        for name in stage.files:
+            link(earlier.file(name), bundle.folder / name)
+    return list(before.targets[target])
+
+
+def _earlier_engine(earlier: Bundle | None, key: str) -> Engine | None:
+    """A bundle that has been copied brings its engines along."""
+    if earlier is None or engine_cache_root() is None:
+        return None
+    targets = (each for c in earlier.manifest.components for each in c.targets.values())
+    for engine in (stage.engine for stages in targets for stage in stages):
+        if engine and engine.key == key and holds(earlier.folder / engine.file, engine.digest):
+            return engine
+    return None
+
+
+def _engine_for(job: EngineJob, earlier: Bundle | None, progress: Progress) -> Engine:
+    if earlier and (engine := _earlier_engine(earlier, job.key)):
+        progress(f"{job.path.name} is up to date")
+        link(earlier.folder / engine.file, job.path)
+        return engine.model_copy(update={"file": job.path.name})
+
+    def build() -> Engine:
+        progress(f"building the {job.target} engine for {job.stage.name}")
+        return job.build()
+
+    return fetch(job.key, job.path, build, progress)
+
+
+def _check_disk(bundle: Bundle, jobs: list[EngineJob], earlier: Bundle | None) -> None:
+    missing = [j for j in jobs if not (_earlier_engine(earlier, j.key) or find(j.key))]
+    weights = sum(job.component.dimensions.bytes_of(job.stage.layers) for job in missing)
+    check_disk(bundle.folder, 0, round(ENGINE_OVER_WEIGHTS * weights))
+
+
+def _write_manifest(bundle: Bundle, stages: Stages) -> Manifest:
+    manifest = bundle.manifest
+    large = [component.weights for component in manifest.components]
+    large += [name for each in stages.values() for stage in each for name in stage.files[1:]]
+    for component in manifest.components:
+        targets = {t: tuple(each) for (name, t), each in stages.items() if name == component.name}
+        manifest = manifest.with_component(component, targets=targets)
+    sizes = {name: (bundle.folder / name).stat().st_size for name in large}
+    names = [name for component in manifest.components for name in component.exported_files]
+    names += [name for each in stages.values() for stage in each for name in stage.files]
+    names += [TOKENIZER_FILE] if manifest.decoders else []
+    digests = {name: digest_of(bundle.folder / name) for name in names}
+    changes = {"file_sizes": sizes, "digests": digests, "mmexport_version": __version__}
+    return _save(manifest.model_copy(update=changes), bundle)
+
+
+def _save(manifest: Manifest, bundle: Bundle) -> Manifest:
+    fields = manifest.model_dump(mode="json")
+    fields[OWN_DIGEST] = digest_of_fields(fields)
+    (bundle.folder / MANIFEST_FILE).write_text(json.dumps(fields, indent=1), encoding="utf-8")
+    return manifest
+
+
+def _check_quality(quality: Quality | None, max_kl: float | None) -> None:
+    if quality and quality.kl is not None and max_kl is not None and quality.kl > max_kl:
+        raise MMExportError(
+            f"the new bundle was discarded, because its KL is {quality.kl:.4g} (top-1 agreement "
+            f"{quality.top_1:.3f}) and --max-kl is {max_kl:g}: use more bits, more --calibration "
+            "samples, or --tower-quantize none"
+        )

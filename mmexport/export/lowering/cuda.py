@@ -1,0 +1,180 @@
+"""The passes for ONNX Runtime's CUDA provider: attention in the forms that it fuses.
+
+A decoder's lengths stay on the device. The host reads only the shape of `cache_rows`, so a decode
+step can be captured.
+"""
+
+import math
+
+import onnx_ir as ir
+from onnx_ir.passes import common
+
+from mmexport.export.lowering.cpu import fold_factors_into_norms
+from mmexport.export.lowering.editing import (
+    Editor,
+    add_cache_rows,
+    cache_heads_and_dim,
+    find_best_by_groups,
+    inputs_of,
+    nodes_of,
+)
+from mmexport.export.lowering.ort_moe import fuse_routed_experts
+from mmexport.export.lowering.ort_quantized import (
+    drop_input_rounding,
+    pack_matmuls,
+    restore_only_rows_in_use,
+)
+from mmexport.runtime.backends.compatibility import decode_batch
+from mmexport.runtime.bundle.components import Component
+from mmexport.runtime.enums import Precision
+
+FLOAT, FLOAT16 = ir.DataType.FLOAT, ir.DataType.FLOAT16
+TENSOR_SCATTER_OPSET, TENSOR_SCATTER_IR_VERSION = 24, 12
+_MULTI_HEAD = "com.microsoft::MultiHeadAttention"
+_BIAS_ROWS = 8  # MultiHeadAttention is fused with an fp16 bias only for multiples of this
+# Added to masked scores. The kernel multiplies them by log2(e), which must not overflow.
+_MASKED = {FLOAT16: -65504, FLOAT: -1e30}
+
+BF16, FP32 = ir.DataType.BFLOAT16, ir.DataType.FLOAT
+
+
+def lower_for_cuda(model: ir.Model, component: Component, precision: Precision) -> None:
+    fuse_routed_experts(model)
+    drop_input_rounding(model, below=math.inf)
+    pack_matmuls(model, decode_batch(component))
+    restore_only_rows_in_use(model)
+    if component.export.quantization:
+        common.RemoveUnusedNodesPass()(model)
+    fold_factors_into_norms(model)
+    fuse_tower_attention(model, precision)
+    if precision == Precision.FP32:  # CUDA's GroupQueryAttention is 16-bit only
+        attend_to_window(model)
+    else:
+        group_over_window(model)
+    if precision == Precision.BF16:
+        pad_in_fp32(model)
+    find_best_by_groups(model)
+
+
+def fuse_tower_attention(model: ir.Model, precision: Precision) -> None:
+    """ONNX's Attention stays for bf16, where only it gets flash attention, and for masks.
+
+    But fp16 must also run on ONNX Runtime 1.23, which has no CUDA kernel for that op.
+    """
+    for node in nodes_of(model, "Attention"):
+        edit, tensors = Editor(node), inputs_of(node)
+        heads, is_masked = node.attributes["q_num_heads"].as_int(), len(tensors) > 3
+        if is_masked and precision == Precision.FP16:
+            edit.replace([_with_bias(edit, heads, _window_rows(model), *tensors)])
+        elif not is_masked and precision != Precision.BF16:
+            edit.replace([edit(_MULTI_HEAD, *tensors, num_heads=heads)])
+
+
+def _window_rows(model: ir.Model) -> int:
+    (shape,) = (value.shape for value in model.graph.inputs if value.name == "window_mask")
+    assert shape is not None
+    rows = shape[-1]
+    assert isinstance(rows, int)
+    return rows
+
+
+def _with_bias(edit: Editor, heads: int, rows: int, *inputs: ir.Value) -> ir.Value:
+    """Given as a mask, it would take MultiHeadAttention's unfused path."""
+    *tensors, mask = inputs
+    bias = _bias(edit, mask, FLOAT16)
+    if spare := -rows % _BIAS_ROWS:
+        tensors = [edit("Pad", x, edit.constant([0, 0, 0, 0, spare, 0])) for x in tensors]
+        ends = edit.constant([0] * 6 + [spare] * 2)
+        bias = edit("Pad", bias, ends, edit.constant(_MASKED[FLOAT16], FLOAT16))
+    attended = edit(_MULTI_HEAD, *tensors, None, None, bias, num_heads=heads)
+    return _first(edit, attended, edit.constant([rows]), axis=1) if spare else attended
+
+
+def group_over_window(model: ir.Model) -> None:
+    """CachedAttention becomes GroupQueryAttention, with the window as its total length.
+
+    Its kernels take each slot's true length from the device. The total only sizes their
+    workspace, and marks a first chunk if it equals the new rows, which then is one.
+    """
+    lengths: list[ir.Value] = []
+    for node in nodes_of(model, "CachedAttention"):
+        edit = Editor(node)
+        *tensors, past_lengths = inputs_of(node)
+        if not lengths:  # the same for every layer
+            window = add_cache_rows(model)
+            new_rows = _new_rows(edit, window, tensors[0])
+            last = edit("Gather", new_rows, edit.constant([-1]))
+            total = edit("Cast", edit("Shape", window), to=ir.DataType.INT32)
+            lengths = [edit("Add", past_lengths, last), total]
+        outputs = edit.add(
+            "com.microsoft::GroupQueryAttention",
+            [*tensors, *lengths],
+            outputs=3,
+            num_heads=node.attributes.get_int("num_heads"),
+            kv_num_heads=cache_heads_and_dim(tensors[-1])[0],
+        )
+        edit.replace(outputs)
+
+
+def attend_to_window(model: ir.Model) -> None:
+    """CachedAttention becomes TensorScatter, and a masked Attention over the window.
+
+    The query heads of one key head become rows, since fp32 has no fused kernel for grouped heads.
+    """
+    shared: list[ir.Value] = []
+    for node in nodes_of(model, "CachedAttention"):
+        edit = Editor(node)
+        query, key, value, key_cache, value_cache, past_lengths = inputs_of(node)
+        kv_heads, dim = cache_heads_and_dim(key_cache)
+        group = node.attributes["num_heads"].as_int() // kv_heads
+        if not shared:  # the same for every layer
+            model.opset_imports[""] = TENSOR_SCATTER_OPSET
+            model.ir_version = TENSOR_SCATTER_IR_VERSION
+            window = add_cache_rows(model)
+            shared = [
+                edit("Cast", past_lengths, to=ir.DataType.INT64),
+                edit("Shape", window),
+                _bias(edit, _visible(edit, window, query, past_lengths, group), FLOAT),
+            ]
+        write_at, size, bias = shared
+        caches = [
+            edit("TensorScatter", cache, edit.split_heads(new, kv_heads, dim), write_at)
+            for cache, new in ((key_cache, key), (value_cache, value))
+        ]
+        by_key_head = edit.split_heads(query, kv_heads, group * dim)
+        folded = edit("Reshape", by_key_head, edit.constant([0, 0, -1, dim]))
+        attended = edit("Attention", folded, *(_first(edit, c, size, axis=2) for c in caches), bias)
+        unfolded = edit("Reshape", attended, edit.constant([0, 0, -1, group * dim]))
+        edit.replace([edit.join_heads(unfolded, kv_heads * group * dim), *caches])
+
+
+def _visible(
+    edit: Editor, window: ir.Value, query: ir.Value, past_lengths: ir.Value, group: int
+) -> ir.Value:
+    """[batch, 1, new rows x group, window]: the causal mask."""
+    column = edit("Unsqueeze", _new_rows(edit, window, query), edit.constant([1]))
+    for_each_head = edit("Expand", column, edit.constant([1, group]))
+    past = edit("Unsqueeze", past_lengths, edit.constant([1, 2, 3]))
+    own_rows = edit("Add", past, edit("Reshape", for_each_head, edit.constant([-1, 1])))
+    return edit("LessOrEqual", window, own_rows)
+
+
+def _new_rows(edit: Editor, window: ir.Value, query: ir.Value) -> ir.Value:
+    """0, 1, 2 and so on. Arithmetic on a shape would draw `past_lengths` to the host."""
+    return _first(edit, window, edit("Shape", query, start=1, end=2), axis=0)
+
+
+def _first(edit: Editor, x: ir.Value, count: ir.Value, axis: int) -> ir.Value:
+    return edit("Slice", x, edit.constant([0]), count, edit.constant([axis]))
+
+
+def _bias(edit: Editor, mask: ir.Value, dtype: ir.DataType) -> ir.Value:
+    return edit("Where", mask, edit.constant(0, dtype), edit.constant(_MASKED[dtype], dtype))
+
+
+def pad_in_fp32(model: ir.Model) -> None:
+    """In a bf16 graph. Triton's ONNX Runtime, 1.28, has no such Pad on any provider."""
+    for node in nodes_of(model, "Pad"):
+        edit, (x, *others) = Editor(node), node.inputs
+        padded = edit("Pad", edit("Cast", x, to=FP32), *others, **node.attributes)
+        edit.replace([edit("Cast", padded, to=BF16)])

@@ -1,0 +1,73 @@
+"""Cuts a stage out of a portable graph, and rewrites it for one target."""
+
+import re
+
+import onnx_ir as ir
+from onnx_ir.passes import common
+
+from mmexport.export.lowering.cpu import lower_for_cpu
+from mmexport.export.lowering.cuda import lower_for_cuda
+from mmexport.export.lowering.editing import OWN_DOMAIN
+from mmexport.export.lowering.tensorrt import lower_for_tensorrt
+from mmexport.runtime.bundle.components import Component, Port
+from mmexport.runtime.enums import Lowering, Precision, Target
+
+_LAYER = re.compile(r"layers\.(\d+)/")
+
+
+def lower(
+    model: ir.Model, component: Component, target: Target, lowering: Lowering, precision: Precision
+) -> None:
+    if target == Target.CPU:
+        lower_for_cpu(model, component, precision)
+    elif target == Target.CUDA:
+        lower_for_cuda(model, component, precision)
+    else:
+        lower_for_tensorrt(model, component, target, lowering, precision)
+    if context := next(iter(component.profiles.values())).get("context"):
+        fix_context(model, context.max)
+    common.RemoveUnusedOpsetsPass()(model)
+    assert OWN_DOMAIN not in model.opset_imports
+
+
+def fix_context(model: ir.Model, rows: int) -> None:
+    for value in (*model.graph.inputs, *model.graph.outputs):
+        assert value.shape is not None
+        value.shape = ir.Shape([rows if axis == "context" else axis for axis in value.shape])
+
+
+def stage_graph(model: ir.Model, layers: range) -> ir.Model:
+    """A step that is no layer stays with the layer before it, or else with the first."""
+    graph, layer, nodes = model.graph, 0, []
+    for node in graph:
+        if match := _LAYER.match(str(node.name)):
+            layer = int(match[1])
+        if layer in layers:
+            nodes.append(node)
+    inside = set(nodes)
+    used = dict.fromkeys(value for node in nodes for value in node.inputs if value is not None)
+    inputs = [value for value in graph.inputs if value in used]
+    inputs += [v for v in used if (source := v.producer()) is not None and source not in inside]
+    outputs = [value for value in graph.outputs if value.producer() in inside]
+    outputs += [
+        value
+        for node in nodes
+        for value in node.outputs
+        if not value.is_graph_output() and not inside.issuperset(value.consumers())
+    ]
+    part = ir.convenience.extract(graph, inputs, outputs)
+    # They come in no fixed order, and the engine cache goes by the graph's bytes.
+    for name in sorted(part.initializers):
+        part.register_initializer(part.initializers.pop(name))
+    return ir.Model(part, ir_version=model.ir_version, producer_name=model.producer_name)
+
+
+def ports_of(values: list[ir.Value], component: Component) -> tuple[Port, ...]:
+    known = component.ports
+    return tuple(known.get(str(value.name)) or _port(value) for value in values)
+
+
+def _port(value: ir.Value) -> Port:
+    assert value.dtype is not None and value.shape is not None, value.name  # noqa: PT018
+    shape = [axis if isinstance(axis, int) else str(axis.value) for axis in value.shape]
+    return Port(name=value.name, dtype=value.dtype.numpy().name, shape=shape)

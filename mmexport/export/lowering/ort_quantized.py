@@ -1,0 +1,169 @@
+"""Quantised matmuls as ONNX Runtime's integer kernels, for the CPU and for CUDA.
+
+It turns DequantizeLinear and MatMul into MatMulNBits by itself, which serves for the CPU. For CUDA
+we write that op, since it would do so neither in bf16 nor once for all loads.
+"""
+
+import numpy as np
+import onnx_ir as ir
+
+from mmexport.export.lowering.editing import Editor, inputs_of, nodes_of, producer_of
+from mmexport.export.lowering.weights import StoredQuantized, array_of, derived, seen_as
+from mmexport.runtime.backends.compatibility import DIRECT_BATCH
+from mmexport.runtime.bundle.contract import BLOCK
+from mmexport.runtime.utils import Array
+
+FLOAT, INT8, UINT8 = ir.DataType.FLOAT, ir.DataType.INT8, ir.DataType.UINT8
+_SMALL_MATRIX = 1 << 21
+_INTEGER_MATMUL = "com.microsoft::MatMulIntegerToFloat"
+_QUANTIZE = "com.microsoft::QuantizeLinear"  # ONNX Runtime 1.23 lacks that of opset 23
+
+INT4, INT8, UINT8 = ir.DataType.INT4, ir.DataType.INT8, ir.DataType.UINT8
+# The inputs that share a scale, and what the outputs must be a multiple of.
+_DIRECT_FORM = BLOCK, 8
+_TILED_FORM = 32, 64  # CUTLASS's kernels, for larger batches
+
+
+def unsigned(levels: Array, bits: int) -> Array:
+    """Signed levels, offset by half their range and packed along the last axis."""
+    raised = levels.view(np.uint8) + np.uint8(1 << bits - 1)
+    return raised if bits == 8 else raised[..., 0::2] | raised[..., 1::2] << 4
+
+
+def restore_only_rows_in_use(model: ir.Model) -> None:
+    """Or else each run would restore a whole table."""
+    for node in nodes_of(model, "Gather"):
+        table, ids = inputs_of(node)
+        if StoredQuantized.behind(table):
+            edit, (values, scales) = Editor(node), inputs_of(producer_of(table))
+            rows = edit("Cast", edit("Gather", values, ids), to=scales.dtype)
+            own = edit("Unsqueeze", edit("Gather", scales, ids), edit.constant([-1]))
+            edit.replace([edit("Mul", rows, own)])
+    for node in nodes_of(model, "Gemm"):
+        x, table, *_ = inputs_of(node)
+        if stored := StoredQuantized.behind(table):  # the head. The Transpose is folded on loading.
+            edit, values = Editor(node), inputs_of(producer_of(table))[0]
+            # Its own name for them: scales that a tied embedding shares would stop the fusion.
+            scales = seen_as(edit, stored.scales, stored.scales.dtype, stored.scales.shape.numpy())
+            restored = edit(
+                "DequantizeLinear", edit("Transpose", values, perm=[1, 0]), scales, axis=1
+            )
+            edit.replace([edit("MatMul", x, restored)])
+
+
+def round_small_matmuls_in_kernels(model: ir.Model) -> None:
+    """For a decoder, where the six nodes that round by rows would take longer than the matmul.
+
+    MatMulNBits then rounds the input, more finely, but is slower for many rows.
+    """
+    drop_input_rounding(model, below=_SMALL_MATRIX)
+
+
+def drop_input_rounding(model: ir.Model, below: float) -> None:
+    """w8a8's matmuls of fewer weights than that become weight-only."""
+    for node in nodes_of(model, "MatMul"):
+        if (stored := _with_rounded_input(node)) and stored.values.size < below:
+            x, weight = inputs_of(node)
+            for _ in ("DequantizeLinear", "QuantizeLinear", "Div"):
+                x = inputs_of(producer_of(x))[0]
+            (by_peaks,) = node.successors()
+            edit = Editor(by_peaks)
+            edit.replace([edit("MatMul", x, weight)])
+            model.graph.remove(node, safe=True)
+
+
+def _with_rounded_input(matmul: ir.Node) -> StoredQuantized | None:
+    """Its weights, if both sides are int8."""
+    x, weight = inputs_of(matmul)
+    stored, source = StoredQuantized.behind(weight), x.producer()
+    is_rounded = source is not None and source.op_type == "DequantizeLinear"
+    return stored if stored and stored.values.dtype == INT8 and is_rounded else None
+
+
+def fuse_integer_matmuls(model: ir.Model) -> None:
+    """Signed weights are twice as fast with VNNI, and without it x86's kernel saturates on them.
+
+    So the graph tries that kernel on constants, and ONNX Runtime keeps one branch as it loads.
+    """
+    is_exact = None
+    for node in nodes_of(model, "MatMul"):
+        if not (stored := _with_rounded_input(node)):
+            continue
+        rounded, weight = inputs_of(node)
+        edit, (signed, scales) = Editor(node), inputs_of(producer_of(weight))
+        x, scale, _ = inputs_of(producer_of(inputs_of(producer_of(rounded))[0]))
+        dtype, zero = scales.dtype, edit.constant(128, UINT8)
+        if dtype != FLOAT:
+            x, scale, scales = (edit("Cast", each, to=FLOAT) for each in (x, scale, scales))
+        levels, is_exact = edit(_QUANTIZE, x, scale, zero), is_exact or _try_signed(edit)
+        raw = seen_as(edit, stored.values, UINT8, stored.shape)
+        fast = edit(_INTEGER_MATMUL, levels, signed, scale, scales, zero)
+        offset = edit("BitwiseXor", raw, zero)
+        safe = edit(_INTEGER_MATMUL, levels, offset, scale, scales, zero, zero)
+        y = edit("If", is_exact, then_branch=_branch(fast), else_branch=_branch(offset, safe))
+        edit.replace([y if dtype == FLOAT else edit("Cast", y, to=dtype)])
+
+
+def _try_signed(edit: Editor) -> ir.Value:
+    """Two rows and many columns, since a single row has a kernel of its own."""
+    left, right = edit.constant([[255] * 4] * 2, UINT8), edit.constant([[127] * 16] * 4, INT8)
+    least = edit("ReduceMin", edit("MatMulInteger", left, right), keepdims=0)
+    return edit("Equal", least, edit.constant(4 * 255 * 127, ir.DataType.INT32))
+
+
+def _branch(*values: ir.Value) -> ir.Graph:
+    """Moves their nodes into a graph that gives the last."""
+    nodes, result = list(map(producer_of, values)), values[-1]
+    assert result.graph is not None
+    result.graph.remove(nodes)
+    result.dtype = FLOAT
+    return ir.Graph([], [result], nodes=nodes, name=result.name)
+
+
+def pack_matmuls(model: ir.Model, decode_batch: int) -> None:
+    """`decode_batch` is 0 for a component that never decodes: its many rows repay restoring."""
+    block, multiple = _TILED_FORM if decode_batch > DIRECT_BATCH else _DIRECT_FORM
+    for node in nodes_of(model, "MatMul") + nodes_of(model, "Gemm"):
+        x, weight, *_ = inputs_of(node)
+        if not (stored := StoredQuantized.behind(weight)) or stored.values.dtype not in (
+            INT4,
+            INT8,
+        ):
+            continue
+        edit, is_table = Editor(node), node.op_type == "Gemm"
+        inputs, outputs = reversed(stored.shape) if is_table else stored.shape
+        spare, odd = (-inputs % BLOCK, -outputs % multiple) if decode_batch else (0, 0)
+        y = edit(
+            "com.microsoft::MatMulNBits",
+            edit.padded(x, spare),
+            *_packed(edit, stored, is_table, outputs + odd, inputs + -inputs % BLOCK, block),
+            K=inputs + spare,
+            N=outputs + odd,
+            bits=stored.values.dtype.bitwidth,
+            block_size=block,
+        )
+        edit.replace([edit.front(y, outputs, odd)])
+
+
+def _packed(
+    edit: Editor, stored: StoredQuantized, is_table: bool, outputs: int, inputs: int, block: int
+) -> tuple[ir.Value, ir.Value]:
+    """A row for each output. Scales are repeated for smaller blocks, so no weight changes."""
+    bits, blocks = stored.values.dtype.bitwidth, inputs // block
+
+    def values() -> Array:
+        levels = array_of(stored.values)
+        return unsigned(zero_padded(levels if is_table else levels.T, (outputs, inputs)), bits)
+
+    def scales() -> Array:
+        own = np.atleast_2d(array_of(stored.scales)).T
+        return zero_padded(own.repeat(blocks // own.shape[1], axis=1), (outputs, blocks))
+
+    return (
+        derived(edit, values, UINT8, (outputs, blocks, block * bits // 8)),
+        derived(edit, scales, stored.scales.dtype, (outputs, blocks)),
+    )
+
+
+def zero_padded(array: Array, shape: tuple[int, ...]) -> Array:
+    return np.pad(array, [(0, new - old) for new, old in zip(shape, array.shape, strict=True)])

@@ -1,0 +1,106 @@
+"""Quantised weights that a target needs in another encoding, and so in a file of its own."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from mmexport.export.lowering.editing import Editor, inputs_of
+from mmexport.runtime.utils import Array
+
+PAGE = 4096  # ONNX Runtime maps tensors straight from the file
+
+
+@dataclass(frozen=True)
+class StoredQuantized:
+    """What a DequantizeLinear node reads."""
+
+    values: ir.TensorProtocol
+    scales: ir.TensorProtocol
+
+    @classmethod
+    def behind(cls, value: ir.Value | None) -> "StoredQuantized | None":
+        """Also through a Transpose."""
+        node = value.producer() if value else None
+        if node is not None and node.op_type == "Transpose":
+            return cls.behind(node.inputs[0])
+        if node is None or node.op_type != "DequantizeLinear":
+            return None
+        values, scales = (each.const_value for each in inputs_of(node)[:2])
+        return None if values is None or scales is None else cls(values, scales)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.values.shape.numpy())
+
+
+def array_of(tensor: ir.TensorProtocol, rows: range | None = None) -> Array:
+    """4-bit values come as int8. onnx-ir's own reading refuses a file that has two names."""
+    if not isinstance(tensor, ir.ExternalTensor):
+        array = tensor.numpy()
+        return array.astype(np.int8) if tensor.dtype == ir.DataType.INT4 else array
+    count, *shape = tensor.shape.numpy()
+    rows, size = rows or range(count), tensor.nbytes
+    start = (tensor.offset or 0) + size * rows.start // count
+    raw = np.memmap(tensor.path, np.int8, "r", start, size * len(rows) // count)
+    if tensor.dtype == ir.DataType.INT4:
+        return np.stack([raw << 4 >> 4, raw >> 4], axis=1).reshape(len(rows), *shape)
+    return raw.view(tensor.dtype.numpy()).reshape(len(rows), *shape)
+
+
+def seen_as(
+    edit: Editor, tensor: ir.TensorProtocol, dtype: ir.DataType, shape: Sequence[int]
+) -> ir.Value:
+    """The same bytes of the weights file."""
+    assert isinstance(tensor, ir.ExternalTensor)
+    place = tensor.location, tensor.offset, tensor.length
+    return edit.initializer(
+        ir.ExternalTensor(*place, dtype, shape=ir.Shape(shape), name=edit.name("view"))
+    )
+
+
+def derived(
+    edit: Editor, compute: Callable[[], Array], dtype: ir.DataType, shape: Sequence[int]
+) -> ir.Value:
+    """An initializer that is computed only as it is written."""
+
+    def tensor() -> ir.TensorProtocol:
+        return ir.Tensor(np.ascontiguousarray(compute(), dtype.numpy()).reshape(shape))
+
+    return edit.initializer(
+        ir.LazyTensor(tensor, dtype, ir.Shape(shape), name=edit.name("derived"))
+    )
+
+
+def write_derived(model: ir.Model, path: Path) -> bool:
+    """Returns whether the graph has any."""
+    values = [
+        v for v in model.graph.initializers.values() if isinstance(v.const_value, ir.LazyTensor)
+    ]
+    if not values:
+        return False
+    path.unlink(missing_ok=True)  # it may be a link
+    with path.open("wb") as file:
+        for value in values:
+            lazy = value.const_value
+            assert lazy is not None
+            offset = file.seek(-file.tell() % PAGE, os.SEEK_CUR)
+            size = file.write(lazy.tobytes())
+            value.const_value = ir.ExternalTensor(
+                path.name,
+                offset,
+                size,
+                lazy.dtype,
+                shape=ir.Shape(lazy.shape.numpy()),
+                name=str(value.name),
+            )
+    return True
+
+
+def halves_of(values: Array) -> list[Array]:
+    """The high and the low, each from -8 to 7."""
+    raised = values + np.int8(8)
+    return [raised >> 4, (raised & 15) - 8]

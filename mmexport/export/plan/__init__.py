@@ -1,0 +1,1 @@
+"""Settles targets, limits, stages and memory before any weight is read."""

@@ -1,0 +1,191 @@
+"""Which targets a build is for, and what the installed TensorRT can do."""
+
+import importlib
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from mmexport.export.options import BuildOptions
+from mmexport.runtime.backends import cuda
+from mmexport.runtime.backends.availability import (
+    first_usable,
+    missing_library_reason,
+    unusable_reason,
+)
+from mmexport.runtime.backends.compatibility import (
+    check_buildable,
+    cuda_unbuildable_reason,
+    gpu_kind,
+    lacks_bf16,
+)
+from mmexport.runtime.backends.selection import ENGINE_TARGETS, wants_tensorrt_tower
+from mmexport.runtime.backends.tensorrt import MODULES
+from mmexport.runtime.bundle.manifest import Manifest
+from mmexport.runtime.enums import Lowering, Precision, Scheme, Target
+from mmexport.runtime.errors import MMExportError
+from mmexport.runtime.utils import version_numbers
+
+OLDEST_TENSORRT = (10, 3)
+# The first versions whose TRT_Attention takes the lengths of a cache as we give them.
+_FIRST_NATIVE = {Target.TENSORRT: (11, 1), Target.TENSORRT_RTX: (1, 5)}
+
+
+@dataclass(frozen=True)
+class Wanted:
+    tower: Sequence[Target]
+    decoder: Sequence[Target]
+
+    @property
+    def all(self) -> list[Target]:
+        return list(dict.fromkeys([*self.tower, *self.decoder]))
+
+    def of(self, component: str) -> Sequence[Target]:
+        return self.tower if component == "tower" else self.decoder
+
+
+def named_targets(options: BuildOptions, only_tower: bool) -> Wanted:
+    """A component's own backend replaces --target. Refuses now what would fail at the end."""
+    if only_tower and options.decoder_backend:
+        raise MMExportError("--decoder-backend does not apply: this bundle holds only a tower")
+    common = list(dict.fromkeys(options.targets))
+    tower = [options.tower_backend] if options.tower_backend else common
+    decoder = [options.decoder_backend] if options.decoder_backend else common
+    if wants_tensorrt_tower(options.tower_backend) and not any(t.has_engines for t in tower):
+        tower = [_tensorrt_target(options), *tower]
+    wanted = Wanted(tower, [] if only_tower else decoder)
+    for target in wanted.all if options.engines else ():
+        if reason := unbuildable_reason(target, options.device):
+            raise MMExportError(f"{target} engines cannot be built here: {reason}")
+    return wanted
+
+
+def with_defaults(named: Wanted, options: BuildOptions) -> Wanted:
+    if named.tower and (named.decoder or options.only_tower):
+        return named
+    default = [_default_target(options.device) if options.engines else Target.TENSORRT]
+    return Wanted(named.tower or default, [] if options.only_tower else named.decoder or default)
+
+
+def unbuildable_reason(target: Target, device: int = 0) -> str | None:
+    if not target.has_engines:
+        return None
+    if reason := missing_library_reason(target):
+        return reason
+    if target == Target.TENSORRT_RTX:  # which builds without a GPU
+        return None
+    if version_numbers(version := builder_version(target)) < OLDEST_TENSORRT:
+        return f"TensorRT {version} is installed, and 10.3 or later is needed"
+    return unusable_reason(target, device)
+
+
+def builder_version(target: Target) -> str:
+    return str(importlib.import_module(MODULES[target]).__version__)
+
+
+def lowering_for(target: Target, wanted: Lowering | None) -> Lowering:
+    """For the installed builder."""
+    version, first = builder_version(target), _FIRST_NATIVE[target]
+    if version_numbers(version) >= first:
+        return wanted or Lowering.NATIVE
+    if wanted == Lowering.NATIVE:
+        raise MMExportError(
+            f"--lowering native needs {target} {first[0]}.{first[1]} or later, and {version} is "
+            "installed: leave the option out"
+        )
+    return Lowering.PRIMITIVE
+
+
+def largest_tensor(target: Target) -> float:
+    """The values that the installed builder allows in one."""
+    is_old = target == Target.TENSORRT and version_numbers(builder_version(target)) < (10, 10)
+    return 2**31 - 1 if is_old else math.inf
+
+
+def settle_precision(
+    targets: Sequence[Target], wanted: Precision | None, stored: Precision, device: int = 0
+) -> Precision:
+    if wanted is not None:
+        return wanted
+    if Target.CPU in targets:
+        return Precision.FP32
+    gpu = cuda.find_gpu(device)
+    # Orin has the instructions, but NVIDIA lists no bf16 for it in TensorRT 10.3.
+    lacks_bf16 = gpu is not None and (gpu.capability < cuda.AMPERE or gpu.capability == cuda.ORIN)
+    lacks_bf16 |= Target.CUDA in targets and _cuda_lacks_bf16(device)
+    return Precision.FP16 if stored == Precision.BF16 and lacks_bf16 else stored
+
+
+def check_precision(targets: Sequence[Target], precision: Precision | None) -> None:
+    if Target.CPU in targets and precision == Precision.BF16:
+        raise MMExportError(
+            "the cpu target cannot run bf16, as ONNX Runtime has no bf16 matmul there: "
+            "use --dtype fp32 or another --target"
+        )
+
+
+def check_devices(wanted: Wanted, devices: Sequence[int], engines: bool) -> None:
+    """Those of a target that will be run here, once it is built."""
+    for target in wanted.all:
+        is_run = target != Target.CPU and (engines or not target.has_engines)
+        if not is_run or unusable_reason(target, devices[0]):
+            continue
+        kinds = dict.fromkeys(gpu_kind(target, cuda.find_gpu(device)) for device in devices)
+        if target.has_engines and len(kinds) > 1:
+            raise MMExportError(
+                f"one set of {target} engines cannot serve {' and '.join(kinds)}: give --devices "
+                "of one kind"
+            )
+
+
+def check_no_fp8_on_cuda(schemes: Mapping[str, Scheme], wanted: Wanted) -> None:
+    """`schemes` is by component. A bundle from 0.1 that has the two together keeps them."""
+    for name, scheme in schemes.items():
+        if scheme == Scheme.FP8 and Target.CUDA in wanted.of(name):
+            raise MMExportError(
+                f"the {name} is fp8, which the cuda target would restore in every run and so run "
+                "slower than fp16: use --quantize int8 or int4, or --target tensorrt or "
+                "tensorrt-rtx"
+            )
+
+
+def check_engine_schemes(
+    schemes: Mapping[str, Scheme], wanted: Wanted, options: BuildOptions
+) -> None:
+    for name, scheme in schemes.items() if options.engines else ():
+        if any(t.has_engines and not unusable_reason(t, options.device) for t in wanted.of(name)):
+            check_buildable(scheme, cuda.find_gpu(options.device))
+
+
+def check_cuda(manifest: Manifest, schemes: Mapping[str, Scheme], wanted: Wanted) -> None:
+    """If the target runs here, the build will load it, and so needs this machine to suit it."""
+    precision, version = manifest.precision, _cuda_version(manifest.devices[0])
+    gpu = cuda.find_gpu(manifest.devices[0]) if version else None
+    for component in manifest.components:
+        if Target.CUDA not in wanted.of(component.name):
+            continue
+        scheme = schemes[component.name]
+        if reason := cuda_unbuildable_reason(component, scheme, precision, gpu, version):
+            raise MMExportError(f"the {component.name} cannot be built for cuda, because {reason}")
+
+
+def _cuda_version(device: int) -> str | None:
+    """ONNX Runtime's, if the cuda target runs here."""
+    if unusable_reason(Target.CUDA, device):
+        return None
+    return str(importlib.import_module("onnxruntime").__version__)
+
+
+def _cuda_lacks_bf16(device: int) -> bool:
+    return (version := _cuda_version(device)) is not None and lacks_bf16(version)
+
+
+def _tensorrt_target(options: BuildOptions) -> Target:
+    reasons = {t: options.engines and unbuildable_reason(t, options.device) for t in ENGINE_TARGETS}
+    if buildable := [target for target, reason in reasons.items() if not reason]:
+        return buildable[0]
+    why = "; ".join(f"{target}: {reason}" for target, reason in reasons.items())
+    raise MMExportError(f"VIT_TRT=1 puts the tower on TensorRT, which cannot build here ({why})")
+
+
+def _default_target(device: int) -> Target:
+    return first_usable([each for each in Target if not unbuildable_reason(each, device)], device)

@@ -1,0 +1,142 @@
+"""Makes up each component's probe inputs, and records what torch computes from them."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from mmexport.export.sample_request import sample_audio, sample_image
+from mmexport.graphs.torch_backend import Modules, TorchBackend
+from mmexport.runtime.bundle.components import Component
+from mmexport.runtime.bundle.contract import (
+    DECODE,
+    FIRST_QUERY_ROW,
+    MARGIN,
+    PREFILL,
+    PROFILE,
+    TEXT_ROW,
+)
+from mmexport.runtime.bundle.folder import Bundle
+from mmexport.runtime.bundle.manifest import Manifest
+from mmexport.runtime.bundle.preprocessing import MediaSpecs, Patches, RotaryAngles, Square, Tiles
+from mmexport.runtime.enums import Precision
+from mmexport.runtime.errors import non_finite_error
+from mmexport.runtime.media.io.audio import Recording
+from mmexport.runtime.media.processors.audio import WindowedAudio
+from mmexport.runtime.media.processors.base import PlannedMedia
+from mmexport.runtime.media.processors.registry import plan_image
+from mmexport.runtime.runners.component import Runner
+from mmexport.runtime.runners.probe import (
+    Call,
+    load_probe,
+    output_errors,
+    outputs_of,
+    play,
+    save_probe,
+    state_errors,
+)
+from mmexport.runtime.utils import Array
+
+# (past, rows). A first chunk, a later one and a single row each take their own path in a kernel.
+_CHUNKS = ((0, 7), (7, 4), (11, 1))
+# Two sequences, since a near tie in an early row disturbs all of its own.
+_ROUTED_CHUNKS = ((0, 5), (5, 4), (0, 8))
+_MEDIA_ROWS = 3
+
+
+def tower_calls(manifest: Manifest) -> list[Call]:
+    """One item, as small as the tower takes."""
+    item = _small_item(manifest.ceilings.media)
+    inputs, axes = next(item.tower_batches(1)), item.axes
+    if isinstance(image := manifest.media.image, Square):
+        inputs, axes = {"pixels": inputs["pixels"][:, :, :1]}, image.axes_of(1)
+    return [Call(PROFILE, inputs, axes)]
+
+
+def _small_item(media: MediaSpecs) -> PlannedMedia:
+    spec, size = media.image, (512, 512)
+    if spec is None:
+        assert media.audio is not None
+        recording = Recording(sample_audio(media.audio.sampling_rate), "the probe")
+        return WindowedAudio(media.audio, recording, max_context=1000)
+    if isinstance(spec, Tiles):
+        spec, size = spec.model_copy(update={"split": False}), (spec.tile_size, spec.tile_size)
+    if isinstance(spec, Patches):
+        # Where there are windows, a second one. It must fit the tower's smallest profile.
+        columns, rows = (spec.window + 1, 2) if spec.window and spec.window < 6 else (4, 3)
+        size = (columns * spec.token_edge, rows * spec.token_edge)
+        spec = spec.model_copy(update={"min_pixels": 1, "max_pixels": size[0] * size[1]})
+    return plan_image(spec, sample_image(size))
+
+
+def decoder_calls(manifest: Manifest, component: Component, tower_rows: Array) -> list[Call]:
+    """Real tower rows have the scale that the decoder expects."""
+    random = np.random.default_rng(0)
+    angles, ports = RotaryAngles(manifest.positions.rotary), component.ports
+    vocabulary = int(ports["logits"].shape[1]) if "logits" in ports else 256
+    calls = []
+    for past, rows in _ROUTED_CHUNKS if MARGIN in ports else _CHUNKS:
+        profile = DECODE if rows == 1 and DECODE in component.profiles else PREFILL
+        media = tower_rows[: _MEDIA_ROWS if past == 0 else 1]
+        merge_index = np.full((1, rows), TEXT_ROW, np.int32)
+        if "token_ids" not in ports:
+            media = np.roll(tower_rows, -past, axis=0)[:rows]
+            merge_index[0] = np.arange(rows) % len(media)
+        elif past == 0:
+            merge_index[0, 2 : 2 + len(media)] = np.arange(len(media))
+        elif manifest.queries:
+            merge_index[0, 1:3] = (
+                FIRST_QUERY_ROW,
+                FIRST_QUERY_ROW + 1 - sum(manifest.queries.counts),
+            )
+        # The axes differ, so that mixing them up changes the result.
+        positions = past + np.arange(rows) + np.arange(angles.axis_count)[:, None]
+        inputs = {
+            "token_ids": random.integers(0, vocabulary, (1, rows), np.int32),
+            "media_rows": media,
+            "merge_index": merge_index,
+            "angles": angles(positions)[None],
+            "past_lengths": np.array([past], np.int32),
+            "penalties": random.choice(np.array([1, 1.5], np.float32), (1, vocabulary)),
+        }
+        calls.append(Call(profile, {name: inputs[name] for name in inputs if name in ports}))
+    return calls
+
+
+def record_probe(
+    bundle: Bundle, component: Component, modules: Modules, folder: Path
+) -> list[Call]:
+    """Outputs are computed in fp32.
+
+    The probe is written in `folder`. For a decoder's, `bundle` must hold the tower's.
+    """
+    manifest = bundle.manifest
+    if component.name == manifest.tower.name:
+        calls = tower_calls(manifest)
+    else:
+        tower_rows = load_probe(bundle.file(manifest.tower.probe))[0].arrays["media_rows"][0]
+        calls = decoder_calls(manifest, component, tower_rows)
+    exact = TorchBackend({component.name: modules}, Precision.FP32)
+    runner = Runner(bundle, component, [exact])
+    calls = [
+        replace(call, arrays=call.arrays | outputs_of(runner, binding), between=dict(exact.between))
+        for call, binding in zip(calls, play(runner, calls), strict=True)
+    ]
+    save_probe(folder / component.probe, calls)
+    return calls
+
+
+def rounding_error(
+    bundle: Bundle, component: Component, calls: list[Call], modules: Modules, precision: Precision
+) -> float:
+    """How far a correct run that rounds more strays from the probe."""
+    runner = Runner(bundle, component, [TorchBackend({component.name: modules}, precision)])
+    played = [outputs_of(runner, binding) for binding in play(runner, calls)]
+    worst = max(
+        max(output_errors(outputs, call.arrays).values())
+        for call, outputs in zip(calls, played, strict=True)
+    )
+    if not np.isfinite(worst):  # ONNX Runtime's CPU provider would hide this
+        raise non_finite_error(runner.component.name)
+    # The worst row of a routed stage has picked another expert, which is no measure of rounding.
+    return float(np.median(state_errors(played, calls))) if MARGIN in runner.ports else worst

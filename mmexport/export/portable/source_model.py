@@ -1,0 +1,124 @@
+"""Reading a checkpoint, and making the manifest of its bundle before any weight is read."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from mmexport import __version__
+from mmexport.export.checkpoint.files import source_files
+from mmexport.export.checkpoint.hub import locate, locate_adapter
+from mmexport.export.checkpoint.lora import MergedCheckpoint, check_vocabulary
+from mmexport.export.checkpoint.reader import Checkpoint
+from mmexport.export.checkpoint.tokenizer import TextAssets
+from mmexport.export.options import WantedLimits, WantedQuantization
+from mmexport.export.plan.limits import with_limits
+from mmexport.graphs.blocks import Step, Weight, by_layer, outer_ports, weights_of
+from mmexport.graphs.definition import ModelDefinition
+from mmexport.graphs.families import family_of
+from mmexport.runtime.bundle.components import Component, Dimensions
+from mmexport.runtime.bundle.manifest import Ceilings, Limits, Manifest, Source
+from mmexport.runtime.enums import Precision, Scheme
+from mmexport.runtime.utils import stamp_of
+
+
+@dataclass(frozen=True)
+class SourceModel:
+    source: Source
+    checkpoint: Checkpoint
+    definition: ModelDefinition
+    text: TextAssets
+    stamps: object  # changes whenever one of its files does
+
+
+def read_source(source: Source) -> SourceModel:
+    """Refuses all that can be seen without reading the weights."""
+    adapter, lora = (None, None) if source.lora is None else locate_adapter(source.lora)
+    folder, source = locate(source, check_config=family_of)
+    files = source_files(folder) + (source_files(adapter) if adapter else [])
+    # Unlike the time of modification, that of the last change cannot be set back.
+    stamps = [(path.name, stamp_of(path), path.stat().st_ctime_ns) for path in files]
+    checkpoint = Checkpoint(folder)
+    define = family_of(checkpoint.config)
+    definition = define(checkpoint)
+    steps = [step for each in definition.components.values() for step in each]
+    checkpoint.check_tensors(weights_of(steps), definition.unused_tensors)
+    text = TextAssets(checkpoint, definition.text)
+    if adapter is not None:
+        checkpoint = MergedCheckpoint(checkpoint, definition, adapter)
+        check_vocabulary(adapter, text.tokenizer)
+        definition = define(checkpoint)  # the head may no longer be tied
+    source = source.model_copy(update={"lora": lora})
+    return SourceModel(source, checkpoint, definition, text, stamps)
+
+
+def plan_manifest(
+    model: SourceModel,
+    precision: Precision,
+    limits: WantedLimits,
+    only_tower: bool = False,
+    quantization: WantedQuantization | None = None,
+) -> Manifest:
+    definition, scheme_of = model.definition, (quantization or WantedQuantization()).scheme_of
+    tower, *decoders = (
+        describe_component(name, steps, precision, _estimate(precision, scheme_of(name)))
+        for name, steps in definition.components.items()
+    )
+    unlimited = Manifest(
+        mmexport_version=__version__,
+        source=model.source,
+        family=definition.family,
+        precision=precision,
+        limits=Limits(max_context=definition.max_context, max_batch=1, max_image_tokens=None),
+        ceilings=Ceilings(context=definition.max_context, media=definition.media),
+        media=definition.media,
+        prompt=model.text.prompt,
+        positions=definition.positions,
+        sampling=model.text.sampling,
+        tower=tower,
+        decoders=() if only_tower else tuple(decoders),
+        queries=definition.queries,
+    )
+    return with_limits(unlimited, limits)
+
+
+def _estimate(precision: Precision, scheme: Scheme) -> Callable[[Weight], int]:
+    """Calibration decides which matrices stay at 8 bits, so int4's is their most on average."""
+
+    def size(weight: Weight) -> int:
+        bits: float = 8 * np.dtype(precision.dtype).itemsize
+        if scheme != Scheme.NONE and len(weight.shape) > 1:
+            is_table = len(weight.shape) == 2 and weight.layout == "joined"
+            bits = 5.4 if scheme == Scheme.INT4 and not is_table else 8.1
+        return round(math.prod(weight.shape) * bits / 8)
+
+    return size
+
+
+def describe_component(
+    name: str, steps: Sequence[Step], precision: Precision, size: Callable[[Weight], int]
+) -> Component:
+    inputs, outputs = outer_ports(steps, precision)
+    return Component(
+        name=name,
+        inputs=inputs,
+        outputs=outputs,
+        weights=f"{name}.weights",
+        portable_graph=f"{name}.portable.onnx",
+        probe=f"{name}.probe.safetensors",
+        dimensions=_dimensions(steps, size),
+        profiles={},
+    )
+
+
+def _dimensions(steps: Sequence[Step], size: Callable[[Weight], int]) -> Dimensions:
+    def bytes_of(some: Sequence[Step]) -> int:
+        return sum(map(size, set(weights_of(some))))
+
+    widths = (step.block.widths for step in steps if step.block.widths)
+    return Dimensions(
+        weights_bytes=bytes_of(steps),
+        layer_bytes=tuple(map(bytes_of, by_layer(steps))),
+        **max(widths, key=lambda each: each.widest)._asdict(),
+    )

@@ -1,0 +1,169 @@
+"""Traces each distinct block once, without weights, and copies it into the portable graph."""
+
+import logging
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache
+
+import numpy as np
+import onnx_ir as ir
+import onnxscript.optimizer
+import torch
+from onnx_ir.passes import common
+
+from mmexport.export.lowering.editing import OWN_DOMAIN
+from mmexport.export.portable.qdq import insert_qdq
+from mmexport.graphs.blocks import Block, Step, weights_of
+from mmexport.graphs.torch_backend import torch_dtype
+from mmexport.runtime.bundle.components import Component, Port
+from mmexport.runtime.enums import Precision
+
+# The newest that ONNX Runtime 1.23, the last for Python 3.10, reads.
+OPSET = 23
+
+# Distinct and above 1, or torch would take two axes for one, or an axis for a constant.
+# The patch count divides by the square of any merge size up to 6.
+_EXAMPLE_SIZES = {
+    "batch": 2,
+    "sequence": 3,
+    "items": 5,
+    "media": 7,
+    "context": 11,
+    "windows": 13,
+    "bands": 17,
+    "tokens": 19,
+    "patches": 7200,
+}
+
+IR_VERSION = 11
+
+
+class _Positional(torch.nn.Module):
+    """One signature for every block, since dynamic shapes must mirror it."""
+
+    def __init__(self, block: Block) -> None:
+        super().__init__()
+        self.block = block
+
+    def forward(self, inputs: list[torch.Tensor]) -> object:
+        return self.block(*inputs)
+
+
+def trace(block: Block, precision: Precision) -> ir.Graph:
+    """The graph's inputs are the block's, followed by its parameters in order."""
+    _keep_operator_table()
+    examples, dynamic_axes, sizes = [], [], {**_EXAMPLE_SIZES, **block.example_sizes}
+    for signal in block.inputs.values():
+        shape = [sizes[axis] if isinstance(axis, str) else axis for axis in signal.shape]
+        dtype = torch_dtype(signal.dtype or precision.dtype)
+        examples.append(torch.empty(shape, dtype=dtype, device="meta"))
+        dynamic_axes.append(
+            {n: axis for n, axis in enumerate(signal.shape) if isinstance(axis, str)}
+        )
+    with _quiet():
+        program = torch.onnx.export(
+            _Positional(block.to(torch_dtype(precision.dtype))).eval(),
+            (examples,),
+            dynamic_shapes=(dynamic_axes,),
+            opset_version=OPSET,
+            dynamo=True,
+            optimize=False,  # which keeps the parameters' names
+            verbose=False,
+        )
+    assert program is not None
+    graph = program.model.graph
+    for name, _ in block.named_parameters():
+        parameter = graph.initializers.pop(f"block.{name}")
+        parameter.const_value = None
+        graph.inputs.append(parameter)
+    onnxscript.optimizer.optimize(program.model)
+    return graph
+
+
+@cache
+def _keep_operator_table() -> None:
+    """torch parses its ONNX operators again for each export, which is a third of the time."""
+    with suppress(ImportError, AttributeError):  # it is private, and only speed depends on it
+        from torch.onnx._internal.exporter._registration import onnxscript_apis as table  # type: ignore[attr-defined]
+
+        table.get_torchlib_ops = cache(table.get_torchlib_ops)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter warns of things that no user can act on, such as torchvision's absence."""
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def _typed(value: ir.Value, port: Port) -> ir.Value:
+    value.name = port.name
+    value.type = ir.TensorType(ir.DataType.from_numpy(np.dtype(port.dtype)))
+    value.shape = ir.Shape(port.shape)
+    return value
+
+
+def assemble(
+    component: Component,
+    steps: Sequence[Step],
+    weights: Mapping[str, ir.TensorProtocol],
+    precision: Precision,
+) -> ir.Model:
+    values = {port.name: _typed(ir.Value(), port) for port in component.inputs}
+    opsets = {"": OPSET, OWN_DOMAIN: 1}
+    graph = ir.Graph(list(values.values()), [], nodes=[], opset_imports=opsets, name=component.name)
+    traces: dict[Block, ir.Graph] = {}
+    for step in steps:
+        if step.block not in traces:
+            traces[step.block] = trace(step.block, precision)
+        inputs = [values[step.port_name(name)] for name in step.block.inputs]
+        inputs += [_initializer(graph, weights[weight.name]) for weight in step.weights.values()]
+        outputs = _stamp(graph, traces[step.block], step.name, inputs)
+        ports = step.ports(step.block.outputs, precision)
+        for name, port, value in zip(step.block.outputs, ports, outputs, strict=True):
+            # Fully typed, since a stage may end here.
+            values[port.name] = _typed(value, port)
+            value.name = step.value_name(name)
+    graph.outputs.extend(_typed(values[port.name], port) for port in component.outputs)
+    model = ir.Model(graph, ir_version=IR_VERSION, producer_name="mmexport")
+    insert_qdq(model, weights, {weight.name: weight.shape[0] for weight in weights_of(steps)})
+    common.RemoveUnusedOpsetsPass()(model)
+    return model
+
+
+def _initializer(graph: ir.Graph, tensor: ir.TensorProtocol) -> ir.Value:
+    assert tensor.name is not None
+    if tensor.name not in graph.initializers:
+        graph.register_initializer(ir.val(tensor.name, const_value=tensor))
+    return graph.initializers[tensor.name]
+
+
+def _stamp(
+    graph: ir.Graph, traced: ir.Graph, prefix: str, inputs: list[ir.Value]
+) -> list[ir.Value]:
+    """Appends a copy of `traced`. Its names start with `prefix`, which records the step."""
+    copies = dict(zip(traced.inputs, inputs, strict=True))
+    for constant in traced.initializers.values():
+        assert constant.const_value is not None
+        tensor = ir.tensor(constant.const_value.numpy(), name=f"{prefix}/{constant.name}")
+        copies[constant] = _initializer(graph, tensor)
+    for node in traced:
+        copy = ir.Node(
+            node.domain,
+            node.op_type,
+            [None if value is None else copies[value] for value in node.inputs],
+            node.attributes.values(),
+            num_outputs=len(node.outputs),
+            name=f"{prefix}/{node.name}",
+        )
+        for original, output in zip(node.outputs, copy.outputs, strict=True):
+            output.name, output.type = f"{prefix}/{original.name}", original.type
+            copies[original] = output
+        graph.append(copy)
+    return [copies[output] for output in traced.outputs]

@@ -1,0 +1,212 @@
+"""Writes a component's weights file, plain or quantised, and reads it back for torch."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from mmexport.calibration.quantizer import Encoded, Quantizer
+from mmexport.calibration.rounding import InputRounding, Kind, Rounded, rounded_in_blocks
+from mmexport.export.checkpoint.reader import Checkpoint
+from mmexport.export.lowering.weights import PAGE
+from mmexport.export.portable.qdq import FACTORS, INPUT_SCALE, SCALES
+from mmexport.graphs.blocks import Step, Weight, weights_of
+from mmexport.graphs.torch_backend import PIECE, InputChanges, WeightReader, torch_dtype
+from mmexport.runtime.enums import Precision
+from mmexport.runtime.errors import MMExportError
+
+_TYPES: dict[Kind, ir.DataType] = {
+    "int8": ir.DataType.INT8,
+    "int4": ir.DataType.INT4,
+    "fp8": ir.DataType.FLOAT8E4M3FN,
+}
+_KINDS = {dtype: kind for kind, dtype in _TYPES.items()}
+
+
+class WeightStore:
+    def __init__(self, path: Path, precision: Precision) -> None:
+        self.path, self.precision = path, precision
+        self.dtype = torch_dtype(precision.dtype)
+        self._onnx_dtype = ir.DataType.from_numpy(np.dtype(precision.dtype))
+        self.tensors: dict[str, ir.ExternalTensor] = {}
+
+    @classmethod
+    def behind(cls, graph: Path, path: Path, precision: Precision) -> "WeightStore":
+        store = cls(path, precision)
+        for name, value in ir.load(graph).graph.initializers.items():
+            if isinstance(value.const_value, ir.ExternalTensor):
+                store.tensors[name] = value.const_value
+        return store
+
+    def write(self, weights: Iterable[Weight], checkpoint: Checkpoint) -> None:
+        for weight in dict.fromkeys(weights):  # a tied weight is stored once
+            self.add(weight.name, weight.shape, pieces_of(weight, checkpoint, self.dtype))
+
+    def add(
+        self,
+        name: str,
+        shape: Sequence[int],
+        pieces: Iterable[torch.Tensor],
+        dtype: ir.DataType | None = None,
+    ) -> None:
+        if not self.tensors:
+            self.path.unlink(missing_ok=True)  # it may be a link
+        with self.path.open("r+b" if self.tensors else "wb") as file:
+            offset = file.seek(-file.seek(0, os.SEEK_END) % PAGE, os.SEEK_CUR)
+            for piece in pieces:
+                file.write(piece.contiguous().reshape(-1).view(torch.uint8).numpy().data)
+            self.tensors[name] = ir.ExternalTensor(
+                self.path.name,
+                offset,
+                file.tell() - offset,
+                dtype or self._onnx_dtype,
+                shape=ir.Shape(shape),
+                name=name,
+                base_dir=self.path.parent,
+            )
+
+    def size_of(self, weight: Weight) -> int:
+        """With its scales."""
+        names = weight.name, f"{weight.name}/{SCALES}"
+        return sum(self.tensors[name].nbytes for name in names if name in self.tensors)
+
+    def read(self, weight: Weight) -> torch.Tensor:
+        """Back from the file, so that probes reflect what was stored."""
+        return self.named(weight.name)
+
+    def named(self, name: str) -> torch.Tensor:
+        return self.raw(name).view(self.dtype).reshape(self.tensors[name].shape.numpy())
+
+    def raw(self, name: str) -> torch.Tensor:
+        """Mapped, so the experts that no row is routed to are never loaded."""
+        stored = self.tensors[name]
+        return torch.from_numpy(
+            np.memmap(self.path, np.uint8, "c", stored.offset or 0, stored.nbytes)
+        )
+
+
+def pieces_of(weight: Weight, checkpoint: Checkpoint, dtype: torch.dtype) -> Iterator[torch.Tensor]:
+    """In the order of memory, and no more at once than the layout needs."""
+    parts = (
+        _convert(source, checkpoint, dtype) if source else torch.zeros(shape, dtype=dtype)
+        for source, shape in zip(weight.sources, weight.shapes, strict=True)
+    )
+    if weight.layout == "transposed":
+        inputs = max(PIECE // weight.shape[1], 1)
+        for columns in zip(*(part.flatten(1).split(inputs, dim=1) for part in parts), strict=True):
+            yield torch.cat([each.T for each in columns], dim=1)
+    elif weight.layout == "paired":
+        yield from (torch.stack(pair, dim=1) for pair in zip(parts, parts, strict=True))
+    else:
+        yield from parts
+
+
+def _convert(name: str, checkpoint: Checkpoint, dtype: torch.dtype) -> torch.Tensor:
+    stored = checkpoint.tensor(name)
+    tensor = stored.to(dtype)
+    if not all(bound.isfinite() for bound in tensor.aminmax()):
+        raise MMExportError(
+            f"tensor {name} has values beyond fp16's 65,504: build with --dtype bf16"
+            if stored.isfinite().all()
+            else f"tensor {name} holds NaN or infinity: the checkpoint is damaged"
+        )
+    return tensor
+
+
+def write_quantized(
+    store: WeightStore, weights: Iterable[Weight], quantizer: Quantizer, read: WeightReader
+) -> None:
+    for weight in dict.fromkeys(weights):
+        if encoded := quantizer.encode(weight):
+            _write(store, weight.name, encoded)
+        else:
+            store.add(weight.name, weight.shape, [read(weight)])
+
+
+def _write(store: WeightStore, name: str, encoded: Encoded) -> None:
+    kind, values, scales = encoded.rounded.kind, encoded.rounded.values, encoded.rounded.scales
+    packed = values.contiguous().view(torch.uint8).flatten()
+    if kind == "int4":
+        packed = packed[0::2] & 15 | packed[1::2] << 4
+    store.add(name, values.shape, [packed], _TYPES[kind])
+    others = {SCALES: scales.squeeze() if kind == "fp8" else scales}
+    if kind == "int8" and values.ndim == 2:
+        others[SCALES] = scales.squeeze(-2)
+    if rounding := encoded.rounding:
+        parts = {INPUT_SCALE: rounding.scale, FACTORS: rounding.factors}
+        others |= {part: tensor for part, tensor in parts.items() if tensor is not None}
+    for part, tensor in others.items():
+        store.add(f"{name}/{part}", tensor.shape, [tensor.cpu().to(store.dtype)])
+
+
+def restored_precision(precision: Precision) -> Precision:
+    """A bf16 graph is checked in fp32, where a level times its scale is not rounded."""
+    return Precision.FP32 if precision == Precision.BF16 else precision
+
+
+def write_restored(quantized: WeightStore, steps: Sequence[Step], folder: Path) -> WeightStore:
+    """From the bytes that were stored, so that what torch computes reflects them."""
+    store = WeightStore(folder / quantized.path.name, restored_precision(quantized.precision))
+    for weight in dict.fromkeys(weights_of(steps)):
+        store.add(weight.name, weight.shape, _restored(quantized, weight, store.dtype))
+    return store
+
+
+def _restored(store: WeightStore, weight: Weight, dtype: torch.dtype) -> Iterator[Tensor]:
+    stored = store.tensors[weight.name]
+    if (kind := _KINDS.get(stored.dtype)) is None:
+        yield store.read(weight).to(dtype)
+        return
+    values, shape = store.raw(weight.name).view(torch.int8), stored.shape.numpy()
+    if kind == "int4":
+        values = torch.stack([values << 4 >> 4, values >> 4], dim=1)
+    values = values.view(torch.float8_e4m3fn if kind == "fp8" else torch.int8).reshape(shape)
+    scales = store.named(f"{weight.name}/{SCALES}").float()
+    if len(shape) == 3:
+        for own, own_scales in zip(values, scales, strict=True):
+            yield (
+                Rounded(kind, own, torch.atleast_2d(own_scales))
+                .restored(weight.shape[2])
+                .T.to(dtype)
+            )
+    elif weight.layout == "transposed":
+        yield Rounded(kind, values, torch.atleast_2d(scales)).restored(weight.shape[0]).to(dtype)
+    else:
+        rows = max(PIECE // shape[1], 1)
+        for own, own_scales in zip(values.split(rows), scales.split(rows), strict=True):
+            yield (own * own_scales[:, None]).to(dtype)
+
+
+def input_changes(
+    store: WeightStore, rounds: Literal["none", "graph"] | int, step: Step
+) -> InputChanges:
+    """`rounds` is which inputs: none, the graph's, or also the others, in blocks of that size.
+
+    Those that the graph rounds are clipped in any case.
+    """
+    changes: InputChanges = {}
+    for parameter, weight in step.weights.items():
+        if weight.layout != "transposed" or f"{weight.name}/{SCALES}" not in store.tensors:
+            continue
+        scale, factors = (_part(store, weight.name, part) for part in (INPUT_SCALE, FACTORS))
+        rounding = InputRounding(_KINDS[store.tensors[weight.name].dtype], scale, factors)
+        change = rounding.clipped if rounds == "none" else rounding.rounded
+        if isinstance(rounds, int) and scale is None:
+            changes[parameter.removesuffix(".weight")] = partial(_in_kernel, rounding, rounds)
+        else:
+            changes[parameter.removesuffix(".weight")] = change
+    return changes
+
+
+def _part(store: WeightStore, name: str, part: str) -> Tensor | None:
+    return store.named(f"{name}/{part}") if f"{name}/{part}" in store.tensors else None
+
+
+def _in_kernel(rounding: InputRounding, block: int, x: Tensor) -> Tensor:
+    return rounded_in_blocks(rounding.clipped(x), block)

@@ -1,0 +1,1 @@
+"""Checks a bundle against its probes and against transformers."""

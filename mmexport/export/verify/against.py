@@ -1,0 +1,157 @@
+"""`verify --against`: a bundle beside transformers, stage by stage, on one request."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from mmexport.export.verify.probes import placements_to_check
+from mmexport.export.verify.reference import Reference, Trace
+from mmexport.runtime.bundle.folder import TOKENIZER_FILE, Bundle
+from mmexport.runtime.bundle.manifest import Manifest, Source
+from mmexport.runtime.enums import Target
+from mmexport.runtime.executor.executor import LoadedModel
+from mmexport.runtime.inputs.chat_template import load_tokenizer
+from mmexport.runtime.inputs.messages import Turn
+from mmexport.runtime.inputs.prompt import Prompt, Prompter
+from mmexport.runtime.media.processors.base import PlannedMedia
+from mmexport.runtime.media.processors.registry import plan_media
+from mmexport.runtime.runners.decoder import Prediction
+from mmexport.runtime.runners.probe import tolerance_of
+from mmexport.runtime.runners.tolerances import (
+    GREATEST_TOLERANCE,
+    Check,
+    Verdict,
+    judge,
+    relative_error,
+)
+from mmexport.runtime.utils import Array
+
+PIXEL_TOLERANCE = 1e-5  # far below one level of 255
+FEATURE_TOLERANCE = 1e-3  # transformers' fp32 spectrum is noisy in the quietest bins
+
+Media = Sequence[PlannedMedia]
+
+
+def compare(
+    bundle: Bundle,
+    source: Source,
+    turns: Sequence[Turn],
+    max_new_tokens: int,
+    targets: Sequence[Target],
+) -> Iterator[Check]:
+    """Each stage feeds the next, so a caller should stop at the first that fails."""
+    manifest = bundle.manifest
+    prompt, new_tokens, context = None, 1, manifest.limits.max_context
+    if manifest.decoders:
+        prompt = Prompter(manifest, load_tokenizer(bundle.file(TOKENIZER_FILE)))(turns)
+        media, new_tokens = prompt.media, min(max_new_tokens, context - len(prompt))
+    else:
+        items = [item for turn in turns for item in turn.media]
+        media = plan_media(manifest.media, items, manifest.row_width, context)
+    expected = Reference(source, manifest).trace(turns, new_tokens)
+    yield _check_tower_input(media, expected, is_audio=manifest.media.audio is not None)
+    if prompt is not None:
+        yield _check_prompt(prompt, expected)
+    for pair in dict.fromkeys(_pair_with(manifest, target) for target in targets):
+        for label, placement in placements_to_check(bundle, *pair):
+            if isinstance(placement, str):
+                subject = "tower rows, logits and tokens" if prompt else "tower rows"
+                yield Check(f"{subject}, {label}", Verdict.NOT_EXECUTED, placement)
+                continue
+            for check in check_graphs(LoadedModel(bundle, placement), media, prompt, expected):
+                yield replace(check, subject=f"{check.subject}, {label}")
+
+
+def _pair_with(manifest: Manifest, target: Target) -> tuple[Target, Target | None]:
+    """The tower's and the decoder's. One that lacks `target` takes its own fastest."""
+    tower, *decoders = (
+        target if target in each.targets else each.built_targets[0] for each in manifest.components
+    )
+    return tower, decoders[0] if decoders else None
+
+
+def _check_each_item(
+    subject: str, media: Media, ours: Sequence[Array], theirs: Array, tolerance: float
+) -> Check:
+    """`ours` has each item's rows, and `theirs` all of them joined. The worst item decides."""
+    bounds = np.cumsum([len(rows) for rows in ours])[:-1]
+    errors = list(map(relative_error, ours, np.split(theirs, bounds)))
+    check = judge(subject, max(errors), tolerance)
+    worst = media[int(np.argmax(errors))]
+    return replace(check, inputs=next(worst.tower_batches(1))) if check.failed else check
+
+
+def _check_tower_input(media: Media, expected: Trace, is_audio: bool) -> Check:
+    name, tolerance = ("features", FEATURE_TOLERANCE) if is_audio else ("pixels", PIXEL_TOLERANCE)
+    if expected.tower_input is None:
+        return Check(name, Verdict.NOT_EXECUTED, "the request has no media")
+    width = expected.tower_input.shape[-1]
+    theirs = expected.tower_input.reshape(-1, width)
+    ours = [np.concatenate([b[name] for b in item.tower_batches(1)]) for item in media]
+    total = sum(values.size for values in ours)
+    if is_audio:  # transformers also prepares a last window that is too short to give a token
+        theirs = theirs[: total // width]
+    if total != theirs.size:
+        detail = f"{total:,} values, transformers has {theirs.size:,}: the resizing differs"
+        return Check(name, Verdict.FAILED, detail, next(media[0].tower_batches(1)))
+    rows = [values.reshape(-1, width) for values in ours]
+    return _check_each_item(name, media, rows, theirs, tolerance)
+
+
+def _check_prompt(prompt: Prompt, expected: Trace) -> Check:
+    ours, theirs = prompt.token_ids, expected.prompt_ids
+    if np.array_equal(ours, theirs):
+        return Check("prompt", Verdict.PASSED, f"{len(ours):,} ids are equal")
+    shared = min(len(ours), len(theirs))
+    first = int(np.append(ours[:shared] != theirs[:shared], True).argmax())
+    detail = (
+        f"from id {first}: {ours[first : first + 4].tolist()}, "
+        f"transformers has {theirs[first : first + 4].tolist()}"
+    )
+    return Check("prompt", Verdict.FAILED, detail, {"token_ids": ours[None]})
+
+
+def check_graphs(
+    model: LoadedModel, media: Media, prompt: Prompt | None, expected: Trace
+) -> Iterator[Check]:
+    tolerance = tolerance_of(model.tower.runner, *([model.decoder.runner] if prompt else []))
+    if model.manifest.is_quantized:  # it differs by design, and its quality report says how much
+        tolerance = GREATEST_TOLERANCE
+    encoded = model.tower.encode(media, require_finite=False)
+    if encoded is None:
+        yield Check("tower rows", Verdict.NOT_EXECUTED, "the request has no media")
+    else:
+        rows = np.split(encoded.read(), np.cumsum([item.tokens for item in media])[:-1])
+        yield _check_each_item("tower rows", media, rows, expected.media_rows, tolerance)
+    if prompt is None:
+        return
+    decoder = model.decoder
+    prediction = decoder.prefill(prompt, encoded)
+    logits = judge("logits", relative_error(prediction.logits(), expected.logits[0]), tolerance)
+    yield replace(logits, inputs=decoder.last_binding.inputs_of(0)) if logits.failed else logits
+    yield _check_tokens(model, prediction, expected, tolerance)
+
+
+def _check_tokens(
+    model: LoadedModel, prediction: Prediction, expected: Trace, tolerance: float
+) -> Check:
+    """Follows transformers' tokens, so that a near tie does not derail the rest."""
+    ties = []
+    for step, (token, logits) in enumerate(zip(expected.token_ids, expected.logits, strict=True)):
+        if step:
+            (prediction,) = model.decoder.decode([expected.token_ids[step - 1]])
+        ours = int(prediction.top_ids[0])
+        margin = logits[token] - logits[ours] if prediction.finite else np.inf
+        if margin > tolerance * np.std(logits):
+            detail = f"token {step} is {ours}, transformers has {token}, ahead by {margin:.3g}"
+            return Check("tokens", Verdict.FAILED, detail, model.decoder.last_binding.inputs_of(0))
+        if ours != token:
+            ties.append(step)
+    count = len(expected.token_ids)
+    if ties:
+        detail = (
+            f"{count - len(ties)} of {count} are equal; at {ties} the scores are within rounding"
+        )
+        return Check("tokens", Verdict.NEAR_TIE, detail)
+    return Check("tokens", Verdict.PASSED, f"{count} greedy tokens are equal")

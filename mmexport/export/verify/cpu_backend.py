@@ -1,0 +1,213 @@
+"""Runs a GPU target's graphs on the CPU, which checks their numbers but not the GPU's."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime as ort
+
+from mmexport.export.lowering.cuda import BF16, FP32
+from mmexport.export.lowering.editing import Editor
+from mmexport.runtime.backends.base import Execution, Program, Tensor, host_view
+from mmexport.runtime.backends.ort import OrtBackend, OrtProgram, attach
+from mmexport.runtime.bundle.components import Component, Port, Stage
+from mmexport.runtime.bundle.folder import Bundle
+from mmexport.runtime.enums import Precision, Target
+from mmexport.runtime.utils import Array
+
+SEGMENT_BYTES = 1 << 29
+
+_REARRANGEMENTS = ("Cast", "DequantizeLinear", "Reshape", "Transpose")
+
+
+def outdated_reason() -> str | None:
+    """1.24 lacks TensorScatter, and fails the probe of a correct fp16 tower."""
+    if tuple(map(int, ort.__version__.split(".")[:2])) < (1, 25):
+        return f"needs onnxruntime 1.25 or newer, found {ort.__version__}"
+    return None
+
+
+def _is_large(bundle: Bundle, component: Component) -> bool:
+    return bundle.file(component.weights).stat().st_size > 2 * SEGMENT_BYTES
+
+
+@cache
+def _share_one_arena() -> None:
+    """Fresh memory for each part's converted weights would cost more than running the part."""
+    memory = ort.OrtMemoryInfo(
+        "Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT
+    )
+    ort.create_and_register_allocator(memory, None)
+
+
+class CpuCheckBackend(OrtBackend):
+    """The file's own nodes run: bf16 is retyped to fp32, and a large graph is taken in parts."""
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        self.rounds_inputs = False
+        self.identity += " without optimisations"
+
+    def load(self, bundle: Bundle, component: Component, stage: Stage) -> Program:
+        is_large = _is_large(bundle, component)
+        if bundle.manifest.precision != Precision.BF16 and not is_large:
+            return super().load(bundle, component, stage)
+        graph = bundle.file(stage.graph)
+        model, open_session = ir.load(graph), partial(self.open_session, bundle, component, graph)
+        widen_bf16(model)
+        if is_large:
+            return SegmentedProgram(model, SEGMENT_BYTES, open_session)
+        session = open_session(ir.to_proto(model).SerializeToString())
+        return OrtProgram(session, self.memory, stage)
+
+    def dtype_of(self, port: Port) -> np.dtype[Any]:
+        return np.dtype(port.dtype.replace("bfloat16", "float32"))
+
+    def session_options(self, bundle: Bundle, component: Component) -> Any:
+        options = super().session_options(bundle, component)
+        # Folding, prepacking or the default order would hold an fp32 copy of every weight at once.
+        options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+        options.enable_mem_pattern = False
+        if any(map(partial(_is_large, bundle), bundle.manifest.components)):
+            _share_one_arena()
+            options.add_session_config_entry("session.use_env_allocators", "1")
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.add_session_config_entry("session.disable_prepacking", "1")
+        options.add_session_config_entry(
+            "session.model_external_initializers_file_folder_path", str(bundle.folder)
+        )
+        return options
+
+
+def widen_bf16(model: ir.Model) -> None:
+    """For the CPU provider. Weights stay bf16 in their file, and are cast where they are used."""
+    graph = model.graph
+    for value in graph.inputs:
+        if value.dtype == BF16:
+            value.type = ir.TensorType(FP32)
+    for node in list(graph):
+        edit = Editor(node)
+        for index, source in enumerate(node.inputs):
+            if source is not None and source.is_initializer() and source.dtype == BF16:
+                node.replace_input_with(index, edit("Cast", source, to=FP32))
+        if node.op_type == "Cast" and node.attributes.get_int("to") == BF16:
+            node.attributes["to"] = ir.AttrInt64("to", FP32)
+        for output in node.outputs:
+            if output.dtype == BF16:
+                output.type = ir.TensorType(FP32)
+
+
+def split(graph: ir.Graph, budget: int) -> Iterator[list[ir.Node]]:
+    """Runs of nodes with about `budget` bytes of weights each."""
+    nodes: list[ir.Node] = []
+    held = 0
+    for node in graph:
+        size = sum(v.const_value.nbytes for v in _needs(node) if v.const_value is not None)
+        # A weight that is being cast or rearranged would be copied out and in again.
+        if held + size > budget and nodes and not _is_constant(nodes[-1]):
+            yield nodes
+            nodes, held = [], 0
+        nodes.append(node)
+        held += size
+    yield nodes
+
+
+def _needs(node: ir.Node) -> list[ir.Value]:
+    """Its inputs, and those that its branches take from around them."""
+    branches = [a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
+    inner = [each for branch in branches for each in branch]
+    values = (value for each in (node, *inner) for value in each.inputs)
+    return [value for value in values if value is not None and value.producer() not in inner]
+
+
+def _is_constant(node: ir.Node) -> bool:
+    if node.op_type not in _REARRANGEMENTS or (source := node.inputs[0]) is None:
+        return False
+    producer = source.producer()
+    return source.is_initializer() or (producer is not None and _is_constant(producer))
+
+
+class SegmentedProgram(Program):
+    def __init__(self, model: ir.Model, budget: int, open_session: Callable[[bytes], Any]) -> None:
+        self._model = model
+        self._segments = list(split(model.graph, budget))
+        self._last_use = {
+            value.name: index
+            for index, nodes in enumerate(self._segments)
+            for node in nodes
+            for value in _needs(node)
+        }
+        self._open_session = open_session
+
+    def open(self, profile: str, captured: bool) -> Execution:
+        return _SegmentedExecution(self)
+
+    def run(self, ports: Mapping[str, Tensor]) -> None:
+        arrays = {name: host_view(tensor) for name, tensor in ports.items()}
+        for index, nodes in enumerate(self._segments):
+            arrays |= self._run(nodes, arrays, ports)
+            arrays = {name: a for name, a in arrays.items() if self._last_use.get(name, 0) > index}
+
+    def _run(
+        self, nodes: list[ir.Node], arrays: Mapping[str, Array], ports: Mapping[str, Tensor]
+    ) -> dict[str, Array]:
+        inside = set(nodes)
+        needed = {v: None for n in nodes for v in _needs(n) if v.producer() not in inside}
+        inputs = [str(value.name) for value in needed if not value.is_initializer()]
+        outputs = [
+            str(value.name)
+            for node in nodes
+            for value in node.outputs
+            if value.is_graph_output() or any(user not in inside for user in value.consumers())
+        ]
+        # Through the proto, since a node can belong to only one graph.
+        proto = ir.to_proto(_empty_like(self._model))
+        graph = proto.graph
+        graph.node.extend(map(ir.to_proto, nodes))
+        graph.initializer.extend(_initializer(value) for value in needed if value.is_initializer())
+        graph.input.extend(ir.to_proto(_like(name, arrays[name])) for name in inputs)
+        graph.output.extend(ir.to_proto(ir.Value(name=name)) for name in outputs)
+        session = self._open_session(proto.SerializeToString())
+        binding = session.io_binding()
+        for name in inputs:
+            if name in ports:
+                attach(binding.bind_input, name, ports[name])
+            else:
+                binding.bind_cpu_input(name, arrays[name])
+        for name in outputs:
+            if name in ports:
+                attach(binding.bind_output, name, ports[name])
+            else:
+                binding.bind_output(name)
+        session.run_with_iobinding(binding)
+        results = zip(outputs, binding.get_outputs(), strict=True)
+        return {name: np.array(value.numpy()) for name, value in results if name not in ports}
+
+
+class _SegmentedExecution(Execution):
+    def __init__(self, program: SegmentedProgram) -> None:
+        self._program = program
+
+    def bind(self, tensors: Mapping[str, Tensor]) -> None:
+        self._tensors = tensors
+
+    def run(self) -> None:
+        self._program.run(self._tensors)
+
+
+def _empty_like(model: ir.Model) -> ir.Model:
+    graph = ir.Graph([], [], nodes=[], opset_imports=model.opset_imports, name="segment")
+    return ir.Model(graph, ir_version=model.ir_version, functions=list(model.functions.values()))
+
+
+def _initializer(value: ir.Value) -> Any:
+    assert value.const_value is not None
+    tensor = ir.to_proto(value.const_value)
+    tensor.name = str(value.name)
+    return tensor
+
+
+def _like(name: str, array: Array) -> ir.Value:
+    return ir.val(name, ir.DataType.from_numpy(array.dtype), array.shape)

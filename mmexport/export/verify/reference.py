@@ -1,0 +1,230 @@
+"""The source model as transformers runs it: the independent side of `verify` and `bench`."""
+
+import time
+from codecs import BOM_UTF8
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+from transformers.generation.streamers import BaseStreamer
+from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
+
+from mmexport.export.checkpoint.hub import locate, locate_adapter
+from mmexport.export.checkpoint.lora import read_adapter
+from mmexport.graphs.torch_backend import torch_dtype
+from mmexport.runtime.bundle.manifest import Manifest, Source
+from mmexport.runtime.bundle.preprocessing import Patches, Tiles
+from mmexport.runtime.enums import Precision
+from mmexport.runtime.errors import MMExportError
+from mmexport.runtime.inputs.messages import Turn
+from mmexport.runtime.media.io.audio import Recording
+from mmexport.runtime.media.processors.registry import Media
+from mmexport.runtime.utils import Array
+
+FAMILIES = ("idefics3", "qwen2_vl", "qwen2_5_vl", "glm_asr")  # that transformers loads as they are
+
+
+@dataclass(frozen=True)
+class Trace:
+    """What transformers computed at each stage, decoding greedily."""
+
+    tower_input: Array | None  # pixels, or log-mel features
+    prompt_ids: Array
+    media_rows: Array
+    logits: Array  # [new tokens, vocabulary]
+    token_ids: list[int]
+
+
+class _Clock(BaseStreamer):
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, value: object) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+def _without_boms(folder: Path, copy: Path) -> Path:
+    """transformers fails on a byte order mark in a config, and puts a template's in the prompt."""
+    files = [*folder.glob("*.json"), *folder.glob("*.jinja")]
+    texts = {path.name: path.read_bytes() for path in files if path.is_file()}
+    if not any(text.startswith(BOM_UTF8) for text in texts.values()):
+        return folder
+    for path in folder.absolute().iterdir():
+        if path.name in texts:
+            (copy / path.name).write_bytes(texts[path.name].removeprefix(BOM_UTF8))
+        else:
+            (copy / path.name).symlink_to(path)
+    return copy
+
+
+def _load(folder: Path, manifest: Manifest, precision: Precision) -> tuple[Any, Any]:
+    """The processor and the model."""
+    safely: dict[str, Any] = {"trust_remote_code": False}
+    config = transformers.AutoConfig.from_pretrained(folder, **safely)
+    processor_class = without_video(PROCESSOR_MAPPING[type(config)])
+    pil = {"backend": "pil"} if manifest.media.image else {}
+    processor = processor_class.from_pretrained(folder, **pil, **safely)
+    model, loading = transformers.AutoModelForMultimodalLM.from_pretrained(
+        folder,
+        dtype=torch_dtype(precision.dtype),
+        use_safetensors=True,
+        output_loading_info=True,
+        **safely,
+    )
+    if missing := loading["missing_keys"]:  # it would fill them at random
+        raise ValueError(f"it finds no {min(missing)}")
+    return processor, model
+
+
+class Reference:
+    def __init__(
+        self,
+        source: Source,
+        manifest: Manifest,
+        precision: Precision = Precision.FP32,
+        on_gpu: bool = False,
+        for_timing: bool = False,
+    ) -> None:
+        if manifest.family not in FAMILIES:
+            raise MMExportError(
+                f"transformers cannot load {manifest.family} checkpoints, so there is nothing to "
+                "compare with: verify without --against replays the probes"
+            )
+        folder, _ = locate(source)
+        if on_gpu and not torch.cuda.is_available():
+            raise MMExportError(
+                "the bundle runs on the GPU and this torch cannot: install a CUDA build of torch"
+            )
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        try:
+            with TemporaryDirectory() as copy:
+                readable = _without_boms(folder, Path(copy))
+                self._processor, model = _load(readable, manifest, precision)
+        except Exception as error:  # it raises many types for a bad checkpoint
+            reason = " ".join(str(error).split())[:300]
+            raise MMExportError(f"transformers cannot load {source.model}: {reason}") from error
+        self.model: Any = model
+        if source.lora is not None:
+            # Merged is how it would be served, but peft's merge also changes a tied embedding.
+            adapted = _with_adapter(model, source.lora)
+            self.model = adapted.merge_and_unload() if for_timing else adapted.get_base_model()
+        self.model.to("cuda" if on_gpu else "cpu")
+        if isinstance(image := manifest.media.image, Tiles | Patches):
+            _apply_image_limit(self._processor.image_processor, image)
+        self._manifest = manifest
+
+    def trace(self, turns: Sequence[Turn], max_new_tokens: int) -> Trace:
+        inputs = self.inputs(turns)
+        embedded = []
+        hook = self.model.get_decoder().register_forward_pre_hook(
+            lambda _module, _args, kwargs: embedded.append(kwargs["inputs_embeds"]),
+            with_kwargs=True,
+        )
+        with hook:
+            output = self.generate(
+                inputs, max_new_tokens, output_logits=True, return_dict_in_generate=True
+            )
+        prompt_ids = inputs["input_ids"][0]
+        tower_input = inputs.get("pixel_values", inputs.get("input_features"))
+        placeholders = list(self._manifest.prompt.placeholders.values())
+        media_ids = torch.tensor(self._processor.tokenizer.convert_tokens_to_ids(placeholders))
+        return Trace(
+            tower_input=None if tower_input is None else _array(tower_input),
+            prompt_ids=prompt_ids.cpu().numpy(),
+            media_rows=_array(embedded[0][0, torch.isin(prompt_ids, media_ids.to(prompt_ids))]),
+            logits=_array(torch.cat(output.logits)),
+            token_ids=output.sequences[0, len(prompt_ids) :].tolist(),
+        )
+
+    def timed(
+        self, turns: Sequence[Turn], new_tokens: int, copies: int = 1
+    ) -> tuple[list[int], list[float]]:
+        """Exactly `new_tokens` greedy tokens, and when the inputs, the rows and each token came."""
+        inputs, clock, entries = self.inputs(turns, copies), _Clock(), list[float]()
+
+        def note_first_entry(*_: object) -> None:
+            if not entries:
+                if self.model.device.type == "cuda":
+                    torch.cuda.synchronize()
+                entries.append(time.perf_counter())
+
+        prepared = time.perf_counter()
+        with self.model.get_decoder().register_forward_pre_hook(note_first_entry):
+            output = self.generate(inputs, new_tokens, streamer=clock, eos_token_id=None)
+        # The streamer is given the prompt too, perhaps only once the tower has run.
+        return output[0, -new_tokens:].tolist(), [prepared, *entries, *clock.times[1:]]
+
+    def inputs(self, turns: Sequence[Turn], copies: int = 1) -> Any:
+        def content(turn: Turn) -> object:
+            as_string = turn.is_plain and self._manifest.prompt.takes_strings
+            return turn.parts[0] if as_string else list(map(self._part, turn.parts))
+
+        messages = [{"role": turn.role, "content": content(turn)} for turn in turns]
+        inputs = self._processor.apply_chat_template(
+            [messages] * copies,
+            add_generation_prompt=True,
+            tokenize=True,
+            return_dict=True,
+            return_tensors="pt",
+        )
+        return inputs.to(self.model.device, dtype=self.model.dtype)
+
+    def _part(self, part: str | Media) -> dict[str, object]:
+        if isinstance(part, str | Image.Image):
+            kind = "text" if isinstance(part, str) else "image"
+            return {"type": kind, kind: part}
+        if isinstance(part, Recording) and (audio := self._manifest.media.audio):
+            return {"type": "audio", "audio": np.concatenate([*part.blocks(audio.sampling_rate)])}
+        raise MMExportError("only text, images and audio can be compared with transformers")
+
+    def generate(self, inputs: Any, max_new_tokens: int, **options: Any) -> Any:
+        greedy = {
+            "do_sample": False,
+            "num_beams": 1,
+            "repetition_penalty": 1.0,
+            "stop_strings": None,
+        }
+        with torch.inference_mode():
+            return self.model.generate(**inputs, max_new_tokens=max_new_tokens, **greedy, **options)
+
+
+def _array(tensor: torch.Tensor) -> Array:
+    return tensor.float().cpu().numpy()
+
+
+def _with_adapter(model: Any, adapter: str) -> Any:
+    try:
+        from peft import PeftModel
+    except ImportError as error:
+        raise MMExportError("comparing with an adapter needs peft: pip install peft") from error
+    folder, _ = locate_adapter(adapter)
+    read_adapter(folder)  # refuses what peft would unpickle
+    return PeftModel.from_pretrained(model, str(folder))
+
+
+def without_video(processor_class: Any) -> Any:
+    """A video processor would need torchvision, which images do not."""
+    kept = [name for name in processor_class.get_attributes() if name != "video_processor"]
+    overrides = {"get_attributes": classmethod(lambda _: kept)}
+    return type(processor_class.__name__, (processor_class,), overrides)
+
+
+def _apply_image_limit(image_processor: Any, image: Tiles | Patches) -> None:
+    """Lowers the processor's own settings as `--max-image-tokens` lowered the bundle's."""
+    size = image_processor.size
+    if isinstance(image, Tiles):
+        image_processor.do_image_splitting &= image.split
+        size.longest_edge = min(size.longest_edge, image.longest_edge)
+    else:
+        size.longest_edge = min(size.longest_edge, image.max_pixels)
+        size.shortest_edge = min(size.shortest_edge, image.min_pixels)

@@ -1,0 +1,134 @@
+"""What a family reads from a checkpoint, and what it makes of it."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol, TypeVar
+
+import torch
+from PIL.Image import Resampling
+from pydantic import BaseModel, Field, ValidationError
+
+from mmexport.graphs.blocks import Step
+from mmexport.runtime.bundle.manifest import Queries
+from mmexport.runtime.bundle.preprocessing import Kind, MediaSpecs, Pixels, Positions
+from mmexport.runtime.errors import MMExportError, first_problem
+
+Json = Mapping[str, Any]
+Config = TypeVar("Config", bound=BaseModel)
+
+# A Unicode noncharacter. In a template for a `RankFile`, no token reaches across it.
+BOUNDARY = "\ufdd1"
+
+IMAGE_PROCESSOR_FILE = "the image processor's config"
+
+
+class CheckpointView(Protocol):
+    @property
+    def config(self) -> Json: ...
+
+    @property
+    def image_processor(self) -> Json: ...
+
+    @property
+    def video_processor(self) -> Json: ...
+
+    @property
+    def tensor_names(self) -> Collection[str]: ...
+
+    def tensor(self, name: str) -> torch.Tensor: ...
+
+    def json(self, name: str) -> dict[str, Any]: ...
+
+    def attach(self, sibling: str) -> Json:
+        """The config of a folder beside the model's, whose tensors become `sibling/NAME`."""
+
+
+@dataclass(frozen=True)
+class RankFile:
+    """A tiktoken vocabulary in tokenizer.model."""
+
+    split_pattern: str
+
+
+@dataclass(frozen=True)
+class TextDefinition:
+    placeholders: Mapping[Kind, int | str]  # ids or tokens; templates get them as `KIND_token`
+    # By name. With none, the checkpoint's chat template is used.
+    templates: Mapping[str, str] = field(default_factory=dict)
+    default_template: str = "chat"
+    control_tokens: tuple[str, ...] = ()  # must exist, and stay text when a user types them
+    visible_tokens: tuple[str, ...] = ()  # special tokens that are part of prompts and answers
+    # `plain` reads tokenizer.json as it is, for a tokenizer class that transformers lacks.
+    tokenizer: Literal["auto", "plain"] | RankFile = "auto"
+    generation_defaults: Json = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class ModelDefinition:
+    family: str
+    tower: list[Step]
+    decoder: list[Step]
+    media: MediaSpecs
+    text: TextDefinition
+    positions: Positions
+    max_context: int
+    unused_tensors: frozenset[str]  # may be stored, and are rightly ignored
+    media_decoder: list[Step] = field(default_factory=list)
+    queries: Queries | None = None
+    same_modules: tuple[tuple[str, ...], ...] = ()  # names that an adapter may use for each other
+
+    @property
+    def components(self) -> dict[str, list[Step]]:
+        steps = {"tower": self.tower, "decoder": self.decoder, "media_decoder": self.media_decoder}
+        return {name: each for name, each in steps.items() if each}
+
+
+def given(fields: Json) -> dict[str, Any]:
+    """A null counts as absent: checkpoints write it for a setting that is at its default."""
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def parse(schema: type[Config], fields: Json, file: str) -> Config:
+    try:
+        return schema.model_validate(given(fields))
+    except ValidationError as error:
+        raise unsupported(file, first_problem(error)) from error
+
+
+def unsupported(file: str, problem: str) -> MMExportError:
+    return MMExportError(
+        f"{file} is not supported: {problem}; correct it in a local copy, or use another release"
+    )
+
+
+def already_quantised(method: str) -> MMExportError:
+    return MMExportError(
+        f"this checkpoint is already quantised ({method}): "
+        "build from the unquantised release, with --quantize if it must be small"
+    )
+
+
+def rotary_frequencies(theta: float, dims: int) -> tuple[float, ...]:
+    """In fp32 and in the source models' order of operations, so that they agree to the bit."""
+    return tuple((1.0 / theta ** (torch.arange(0, dims, 2).float() / dims)).tolist())
+
+
+class ImageProcessorConfig(BaseModel):
+    """The defaults are CLIP's."""
+
+    do_resize: Literal[True] = True
+    do_rescale: bool = True
+    do_normalize: bool = True
+    rescale_factor: float = 1 / 255
+    resample: int = Field(Resampling.BICUBIC, ge=0, le=5)
+    image_mean: tuple[float, float, float] = (0.48145466, 0.4578275, 0.40821073)
+    image_std: tuple[float, float, float] = (0.26862954, 0.26130258, 0.27577711)
+
+    @property
+    def pixels(self) -> Pixels:
+        return Pixels(
+            resample=self.resample,
+            rescale=self.rescale_factor if self.do_rescale else 1,
+            mean=self.image_mean if self.do_normalize else (0, 0, 0),
+            std=self.image_std if self.do_normalize else (1, 1, 1),
+        )

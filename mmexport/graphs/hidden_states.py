@@ -1,0 +1,76 @@
+"""The ends of a decoder that takes learned query rows, and gives hidden states instead of text."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from mmexport.graphs.blocks import Block, Signal, Step
+from mmexport.graphs.decoder import ROWS, DecoderShape, Embed
+from mmexport.graphs.layers import RMSNorm, Table, is_finite
+from mmexport.graphs.moe import IS_VISUAL, MARGIN
+from mmexport.runtime.bundle.contract import FIRST_QUERY_ROW, TEXT_ROW
+from mmexport.runtime.bundle.contract import MARGIN as MARGIN_PORT
+
+
+class QueryEmbed(Embed):
+    def __init__(self, shape: DecoderShape, counts: Sequence[int]) -> None:
+        super().__init__(shape)
+        self.queries = Table(sum(counts), shape.width, parts=tuple(counts))
+        self.outputs |= {"is_visual": IS_VISUAL, "margin": MARGIN}
+
+    def forward(
+        self, token_ids: Tensor, media_rows: Tensor, merge_index: Tensor, angles: Tensor
+    ) -> tuple[Tensor, ...]:
+        hidden, cos, sin = super().forward(token_ids, media_rows, merge_index, angles)
+        is_query = merge_index <= FIRST_QUERY_ROW
+        index = (FIRST_QUERY_ROW - merge_index) * is_query
+        queries = functional.embedding(index, self.queries.weight)
+        hidden = torch.where(is_query[..., None], queries, hidden)
+        return hidden, cos, sin, merge_index != TEXT_ROW, torch.ones_like(angles[..., 0])
+
+
+class Keep(Block):
+    """Gives the hidden state a second name, which later layers do not overwrite."""
+
+    def __init__(self, shape: DecoderShape) -> None:
+        super().__init__()
+        self.inputs = {"hidden": shape.hidden}
+        self.outputs = {"state": shape.hidden}
+
+    def forward(self, hidden: Tensor) -> tuple[Tensor, ...]:
+        return (hidden.clone(),)
+
+
+class StateHead(Block):
+    def __init__(self, shape: DecoderShape, captured: Sequence[int]) -> None:
+        super().__init__()
+        self.captured = captured
+        self.kept = sorted(set(captured) - {shape.layers})
+        self.norm = RMSNorm(shape.width, shape.epsilon)
+        states = {f"state.{index}": shape.hidden for index in self.kept}
+        self.inputs = {"hidden": shape.hidden, "margin": MARGIN, **states}
+        self.outputs = {
+            "final_states": shape.hidden,
+            "direct_states": Signal((*ROWS, shape.width * len(captured))),
+            MARGIN_PORT: MARGIN,
+            "finite": Signal(("batch",), "bool"),
+        }
+
+    def forward(self, hidden: Tensor, margin: Tensor, *kept: Tensor) -> tuple[Tensor, ...]:
+        final, states = self.norm(hidden), dict(zip(self.kept, kept, strict=True))
+        direct = torch.cat([states.get(index, final) for index in self.captured], dim=-1)
+        return final, direct.clone(), margin.clone(), is_finite(final)
+
+
+def state_steps(
+    shape: DecoderShape, embed: Step, layers: Sequence[Step], captured: Sequence[int], norm: str
+) -> list[Step]:
+    """State k is the one after k layers. That after the last is normalised."""
+    keep, head, steps = Keep(shape), StateHead(shape, captured), []
+    for index, step in enumerate([embed, *layers]):
+        steps.append(step)
+        if index in head.kept:
+            steps.append(Step(f"keep.{index}", keep, {}, own_ports={"state": f"state.{index}"}))
+    return [*steps, Step("head", head, {"norm": norm})]

@@ -1,0 +1,220 @@
+"""The interface that every backend implements: memory and tensors, sessions and their runs."""
+
+import math
+import mmap
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import ml_dtypes  # noqa: F401  (teaches numpy the name "bfloat16")
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from mmexport.runtime.bundle.components import Component, Port, Stage
+from mmexport.runtime.bundle.folder import Bundle
+from mmexport.runtime.utils import Array
+
+Work = Callable[[], None]
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A dense view of part of an allocation."""
+
+    address: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    owner: object  # the allocation lives as long as any view of it
+    memory: "Memory"
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def front(self, shape: tuple[int, ...]) -> "Tensor":
+        """The start of this buffer, seen with another shape."""
+        if math.prod(shape) > math.prod(self.shape):
+            raise ValueError(f"shape {shape} does not fit a buffer of shape {self.shape}")
+        return Tensor(self.address, shape, self.dtype, self.owner, self.memory)
+
+    def rows(self, start: int, count: int) -> "Tensor":
+        return self._from_row(start, count, (count, *self.shape[1:]))
+
+    def __getitem__(self, index: int) -> "Tensor":
+        return self._from_row(index, 1, self.shape[1:])
+
+    def read(self) -> Array:
+        return self.memory.read(self)[0]
+
+    def fill(self, values: "ArrayLike | Tensor") -> None:
+        """From the host, or from a tensor in any memory."""
+        if not isinstance(values, Tensor):
+            self.memory.write(self, values)
+        elif type(values.memory) is type(self.memory) and values.dtype == self.dtype:
+            self.memory.copy(self, values)
+        else:
+            self.memory.write(self, values.read().reshape(self.shape))
+
+    def _from_row(self, start: int, count: int, shape: tuple[int, ...]) -> "Tensor":
+        if start < 0 or start + count > self.shape[0]:
+            raise IndexError(f"rows {start} to {start + count} are outside shape {self.shape}")
+        address = self.address + start * (self.nbytes // self.shape[0])
+        return Tensor(address, shape, self.dtype, self.owner, self.memory)
+
+
+class Corner(NamedTuple):
+    """A place in every plane of a [planes, rows, columns] tensor."""
+
+    tensor: Tensor
+    row: int
+    column: int
+
+
+class Memory(ABC):
+    """Operations take effect in the order of the calls, together with the backend's runs."""
+
+    @abstractmethod
+    def allocate(self, shape: tuple[int, ...], dtype: DTypeLike) -> Tensor:
+        """Zeros, on the 256-byte alignment that TensorRT requires."""
+
+    def recycle(self, shape: tuple[int, ...], dtype: DTypeLike) -> Tensor:
+        """As `allocate`, for a tensor that lives no longer than a request."""
+        return self.allocate(shape, dtype)
+
+    def check(self) -> None:  # noqa: B027
+        """Raises if the device has failed for good. Any thread may ask."""
+
+    @abstractmethod
+    def write(self, tensor: Tensor, values: ArrayLike) -> None:
+        """Fill `tensor` with `values`, converted to its dtype and broadcast to its shape."""
+
+    @abstractmethod
+    def read(self, *tensors: Tensor) -> list[Array]:
+        """Copies on the host, which the caller owns. Waits for earlier work."""
+
+    @abstractmethod
+    def copy(self, destination: Tensor, source: Tensor) -> None:
+        """`source` may be in another memory of this kind."""
+
+    @abstractmethod
+    def copy_box(self, destination: Corner, source: Corner, rows: int, columns: int) -> None: ...
+
+    @abstractmethod
+    def zero(self, tensor: Tensor) -> None: ...
+
+    @abstractmethod
+    def mirror(self, tensor: Tensor) -> Array:
+        """A host array at a fixed address, for `upload` and `download`, which do not wait."""
+
+    @abstractmethod
+    def upload(self, tensor: Tensor, mirror: Array) -> None: ...
+
+    @abstractmethod
+    def download(self, mirror: Array, tensor: Tensor) -> None: ...
+
+    @abstractmethod
+    def synchronize(self) -> None: ...
+
+
+def host_view(tensor: Tensor) -> Array:
+    """The numpy array over a tensor of `HOST`."""
+    assert isinstance(tensor.owner, np.ndarray)
+    offset = tensor.address - tensor.owner.ctypes.data
+    return np.ndarray(tensor.shape, tensor.dtype, tensor.owner.data, offset)
+
+
+class _HostMemory(Memory):
+    def allocate(self, shape: tuple[int, ...], dtype: DTypeLike) -> Tensor:
+        dtype = np.dtype(dtype)
+        # Small pages, mapped on first use, so an unused context costs no RAM. With np.zeros,
+        # a huge page would be filled for the first row of every head.
+        pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, access=mmap.ACCESS_COPY)
+        block = np.frombuffer(pages, np.uint8)
+        return Tensor(block.ctypes.data, shape, dtype, block, self)
+
+    def write(self, tensor: Tensor, values: ArrayLike) -> None:
+        host_view(tensor)[...] = values
+
+    def read(self, *tensors: Tensor) -> list[Array]:
+        return [host_view(tensor).copy() for tensor in tensors]
+
+    def copy(self, destination: Tensor, source: Tensor) -> None:
+        host_view(destination)[...] = host_view(source).reshape(destination.shape)
+
+    def copy_box(self, destination: Corner, source: Corner, rows: int, columns: int) -> None:
+        target, values = (
+            host_view(tensor)[:, row : row + rows, column : column + columns]
+            for tensor, row, column in (destination, source)
+        )
+        target[...] = values
+
+    def zero(self, tensor: Tensor) -> None:
+        host_view(tensor)[...] = 0
+
+    def mirror(self, tensor: Tensor) -> Array:
+        return host_view(tensor)
+
+    def upload(self, tensor: Tensor, mirror: Array) -> None:
+        """A mirror is the tensor itself."""
+
+    def download(self, mirror: Array, tensor: Tensor) -> None:
+        """A mirror is the tensor itself."""
+
+    def synchronize(self) -> None:
+        """Nothing is ever queued."""
+
+
+HOST = _HostMemory()
+
+
+class Execution(ABC):
+    """A loaded stage in one profile. It remembers its tensors between runs."""
+
+    @abstractmethod
+    def bind(self, tensors: Mapping[str, Tensor]) -> None:
+        """Attach a tensor to every port. The caller keeps the tensors alive."""
+
+    @abstractmethod
+    def run(self) -> None:
+        """Queue one run. `Memory.read` waits for it."""
+
+    def is_capturable(self) -> bool:
+        return False
+
+
+class Program(ABC):
+    """A loaded stage."""
+
+    @abstractmethod
+    def open(self, profile: str, captured: bool) -> Execution:
+        """One that will be `captured` is bound only once."""
+
+
+class Backend(ABC):
+    memory: Memory
+    identity: str  # the library and the device: a probe that passed on one says nothing of another
+    remedy = ""  # what to try when its results are wrong
+    compiles_eagerly = False  # for a benchmark: a new shape waits for its own kernels
+    rounds_inputs = False  # of quantised weights' matmuls, where the graph does not ask for it
+
+    @abstractmethod
+    def stages_of(self, component: Component) -> tuple[Stage, ...]: ...
+
+    @abstractmethod
+    def load(self, bundle: Bundle, component: Component, stage: Stage) -> Program: ...
+
+    def capture(self, work: Work) -> Work:
+        """A quicker way to repeat `work`, which has run once and has only capturable executions."""
+        return work
+
+    def dtype_of(self, port: Port) -> np.dtype[Any]:
+        """Overridden by the reference backends, which compute 16-bit graphs in fp32."""
+        return np.dtype(port.dtype)
+
+
+@dataclass(frozen=True)
+class LoadedStage:
+    stage: Stage
+    backend: Backend
+    program: Program

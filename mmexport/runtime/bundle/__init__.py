@@ -1,0 +1,1 @@
+"""The bundle format: the manifest's schema, and opening a folder."""

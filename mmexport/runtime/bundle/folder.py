@@ -1,0 +1,124 @@
+"""Opening a bundle folder."""
+
+import hashlib
+import json
+import logging
+import os
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from mmexport.runtime import __version__
+from mmexport.runtime.bundle.components import Component
+from mmexport.runtime.bundle.manifest import FORMAT_VERSION, Manifest
+from mmexport.runtime.disk_cache import digest_of, holds
+from mmexport.runtime.enums import Target
+from mmexport.runtime.errors import MMExportError, first_problem
+from mmexport.runtime.utils import version_numbers
+
+MANIFEST_FILE = "manifest.json"
+TOKENIZER_FILE = "tokenizer.json"
+OWN_DIGEST = "own_digest"  # in the manifest, of all its other fields
+_REMEDY = "copy the whole bundle folder again, or build it from its checkpoint"
+logger = logging.getLogger("mmexport")
+
+
+def is_bundle(folder: Path) -> bool:
+    """Whether mmexport wrote this folder: other tools have a manifest.json too."""
+    manifest = folder / MANIFEST_FILE
+    has_graph = (folder / "tower.portable.onnx").is_file()  # for a manifest that was cut short
+    return manifest.is_file() and (has_graph or b'"mmexport_version"' in manifest.read_bytes())
+
+
+def is_or_was_bundle(folder: Path) -> bool:
+    """Also one that has lost its manifest, which should not be taken for a checkpoint."""
+    return is_bundle(folder) or (folder / "tower.probe.safetensors").is_file()
+
+
+def digest_of_fields(fields: object) -> str:
+    """The same however the file is indented, or its lines end."""
+    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class Bundle:
+    folder: Path
+    manifest: Manifest
+    manifest_has_changed: bool = False  # since it was built
+
+    @staticmethod
+    def require(path: str | os.PathLike[str]) -> None:
+        if not is_bundle(folder := Path(path)):
+            first = "make one with mmexport build MODEL -o BUNDLE"
+            raise MMExportError(
+                f"{path} is not a bundle, as it has no {MANIFEST_FILE} from mmexport: "
+                f"{_REMEDY if is_or_was_bundle(folder) else first}"
+            )
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str]) -> "Bundle":
+        cls.require(path)
+        folder = Path(path).absolute()
+        file = folder / MANIFEST_FILE
+        try:
+            fields = json.loads(file.read_bytes())
+        except (ValueError, RecursionError) as error:
+            raise MMExportError(f"{file} is damaged ({error}): {_REMEDY}") from error
+        known = fields if isinstance(fields, dict) else {}
+        if isinstance(version := known.get("format_version"), int) and version > FORMAT_VERSION:
+            raise MMExportError(
+                f"{path} has bundle format {version}, this mmexport reads format "
+                f"{FORMAT_VERSION}: upgrade mmexport"
+            )
+        own_digest = known.pop(OWN_DIGEST, None)
+        try:
+            manifest = Manifest.model_validate(fields)
+        except ValidationError as error:
+            problem, writer = first_problem(error), known.get("mmexport_version", __version__)
+            if version_numbers(str(writer)) > version_numbers(__version__):
+                raise MMExportError(
+                    f"{path} is from mmexport {writer}, and {__version__} cannot read it "
+                    f"({problem}): upgrade mmexport"
+                ) from error
+            raise MMExportError(f"{file} is damaged ({problem}): {_REMEDY}") from error
+        bundle = cls(folder, manifest, own_digest not in (None, digest_of_fields(fields)))
+        if bundle.manifest_has_changed:  # not refused, since a person may have meant it
+            logger.warning("%s", bundle.manifest_complaint)
+        return bundle
+
+    @property
+    def manifest_complaint(self) -> str:
+        return (
+            f"{self.folder / MANIFEST_FILE} is damaged or was edited, so answers may be wrong: "
+            f"{_REMEDY}. If the change is meant, mmexport build BUNDLE records it"
+        )
+
+    def file(self, name: str, afresh: bool = False) -> Path:
+        """As it was built. Unless `afresh`, one that was found so and is unchanged is trusted."""
+        path, digest = self.whole_file(name), self.manifest.digests.get(name)
+        if digest and not (digest_of(path, True) == digest if afresh else holds(path, digest)):
+            raise MMExportError(f"{path} is damaged, or is not the file that was built: {_REMEDY}")
+        return path
+
+    def whole_file(self, name: str) -> Path:
+        """Goes by its size alone."""
+        path = self.folder / name
+        if not path.is_file():
+            raise MMExportError(f"{path} is missing: {_REMEDY}")
+        size = path.stat().st_size
+        if size != (built := self.manifest.file_sizes.get(name, size)):
+            raise MMExportError(
+                f"{path} has {size:,} bytes, and was built with {built:,}: {_REMEDY}"
+            )
+        return path
+
+    def rebuild_command(self, target: Target, component: Component | None = None) -> str:
+        """For one component, or else for those that have this target."""
+        tower, *decoders = self.manifest.components
+        parts = [component] if component else [c for c in (tower, *decoders) if target in c.targets]
+        option = "--tower-backend" if tower in parts else "--decoder-backend"
+        if len(parts) == len(self.manifest.components):
+            option = "--target"
+        return shlex.join(["mmexport", "build", str(self.folder), option, str(target)])

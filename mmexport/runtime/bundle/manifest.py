@@ -1,0 +1,143 @@
+"""The schema of `manifest.json`. All that differs between families is data in here."""
+
+from typing import Annotated
+
+from pydantic import ConfigDict, Field, NonNegativeInt, PositiveInt
+
+from mmexport.runtime.bundle.components import Component, FileName, Quality
+from mmexport.runtime.bundle.contract import BLOCK, Record
+from mmexport.runtime.bundle.preprocessing import Kind, MediaSpecs, Positions
+from mmexport.runtime.enums import Precision, Scheme, Target
+from mmexport.runtime.errors import MMExportError
+
+FORMAT_VERSION = 1
+
+
+class PromptSpec(Record):
+    templates: dict[str, str] = Field(min_length=1)  # by name
+    default_template: str = "chat"
+    variables: dict[str, str]  # bos_token and the like
+    takes_strings: bool  # whether a template can render content that is not a list of parts
+    placeholders: dict[Kind, str]
+
+
+class Queries(Record):
+    """Blocks of learned rows that end every prompt of a model that gives states, not text."""
+
+    counts: tuple[PositiveInt, ...] = Field(min_length=1)
+    opener: str
+    closer: str
+
+
+class Sampling(Record):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    max_new_tokens: PositiveInt
+    temperature: float = Field(ge=0)  # 0 is greedy
+    top_k: int = Field(ge=0)  # 0 keeps every token
+    top_p: float = Field(gt=0, le=1)
+    repetition_penalty: float = Field(gt=0)
+    end_token_ids: tuple[int, ...]
+    seed: int | None = Field(default=None, ge=0)
+    stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+
+
+class Limits(Record):
+    max_context: PositiveInt
+    max_batch: PositiveInt
+    max_image_tokens: PositiveInt | None  # none without images
+
+
+class Ceilings(Record):
+    """The source model's own settings, which a bundle's limits lower."""
+
+    context: PositiveInt
+    media: MediaSpecs
+
+
+class Source(Record):
+    model: str  # a folder or a hub id
+    revision: str | None = None
+    lora: str | None = None  # the adapter that was merged in
+
+
+class Manifest(Record):
+    format_version: PositiveInt = FORMAT_VERSION
+    mmexport_version: str
+    source: Source
+    family: str
+    precision: Precision
+    limits: Limits
+    ceilings: Ceilings
+    media: MediaSpecs
+    prompt: PromptSpec
+    positions: Positions
+    sampling: Sampling
+    tower: Component
+    # None in a tower's own bundle. A second has other weights for media rows, over one cache.
+    decoders: tuple[Component, ...] = Field(max_length=2)
+    queries: Queries | None = None
+    quality: Quality | None = None  # of a quantised bundle
+    devices: tuple[NonNegativeInt, ...] = Field((0,), min_length=1)  # the default GPUs
+    # Of weights and engines, which a copy may cut short.
+    file_sizes: dict[FileName, int] = Field(default_factory=dict)
+    digests: dict[FileName, str] = Field(default_factory=dict)  # of every other file
+
+    @property
+    def writes_text(self) -> bool:
+        return self.queries is None
+
+    @property
+    def gives_states(self) -> bool:
+        return self.queries is not None and bool(self.decoders)
+
+    @property
+    def is_quantized(self) -> bool:
+        return any(component.export.quantization for component in self.components)
+
+    @property
+    def decoder(self) -> Component:
+        self.require_decoder()
+        return self.decoders[0]
+
+    @property
+    def components(self) -> tuple[Component, ...]:
+        return self.tower, *self.decoders
+
+    @property
+    def targets(self) -> list[Target]:
+        """Those of any component, fastest first."""
+        return [t for t in Target if any(t in component.targets for component in self.components)]
+
+    @property
+    def row_width(self) -> int:
+        """Of the rows that the tower gives."""
+        return int(self.tower.ports["media_rows"].shape[-1])
+
+    def kernel_block(self, component: Component, scheme: Scheme) -> int:
+        """Inputs that the CPU's kernel for quantised weights rounds together.
+
+        Twice the usual number decodes an eighth faster. But it loses more on inputs that were not
+        smoothed, and sums a pair of rows unlike a single one: so a row's place must never vary.
+        """
+        is_alone = self.limits.max_batch == 1 and len(self.decoders) == 1
+        is_faster = scheme == Scheme.W8A8 and "logits" in component.ports
+        return 2 * BLOCK if is_alone and is_faster else BLOCK
+
+    def require_decoder(self) -> None:
+        if not self.decoders:
+            raise MMExportError(
+                "this bundle holds only a tower: use mmexport encode or mmexport.Tower, or build "
+                "the checkpoint without --only"
+            )
+
+    def require_text(self) -> None:
+        self.require_decoder()
+        if not self.writes_text:
+            raise MMExportError("this model gives hidden states and writes no text: use encode")
+
+    def with_component(self, component: Component, **changes: object) -> "Manifest":
+        """A copy that has `component`, so changed, in place of the one of its name."""
+        changed = component.model_copy(update=changes)
+        tower, *decoders = (changed if c.name == changed.name else c for c in self.components)
+        return self.model_copy(update={"tower": tower, "decoders": tuple(decoders)})

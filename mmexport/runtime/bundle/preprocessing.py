@@ -1,0 +1,179 @@
+"""The part of a manifest that describes how media is preprocessed and tokens are positioned."""
+
+from collections.abc import Sequence
+from typing import Annotated, Literal
+
+import numpy as np
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from mmexport.runtime.bundle.contract import Record
+from mmexport.runtime.utils import Array
+
+Grid = tuple[int, int, int]  # tokens along time, height and width
+Rule = Literal["sequential", "shared", "grid", "centred"]
+
+Kind = Literal["image", "video", "audio"]
+KINDS: tuple[Kind, ...] = ("image", "video", "audio")
+
+
+class Rotary(Record):
+    """Pair k of a head turns by `frequencies[k]` times the position on axis `axes[k]`."""
+
+    frequencies: tuple[float, ...]
+    axes: tuple[int, ...]
+
+    @classmethod
+    def on_one_axis(cls, frequencies: tuple[float, ...]) -> "Rotary":
+        return cls(frequencies=frequencies, axes=(0,) * len(frequencies))
+
+
+class Positions(Record):
+    """Text advances by one on every axis. `rule` names what the rows of media do."""
+
+    rule: Rule
+    rotary: Rotary
+
+
+class RotaryAngles:
+    def __init__(self, rotary: Rotary) -> None:
+        self._frequencies = np.array(rotary.frequencies, np.float32)
+        self._axes = np.array(rotary.axes)
+        self.axis_count = max(rotary.axes) + 1
+
+    def __call__(self, positions: Array) -> Array:
+        """[axes, rows] positions to [rows, pairs] angles."""
+        return self._turned(positions[self._axes].T.astype(np.float32))
+
+    def of_text(self, positions: Sequence[int]) -> Array:
+        """For rows that have the same position on every axis."""
+        return self._turned(np.array(positions, np.float32)[:, None])
+
+    def _turned(self, positions: Array) -> Array:
+        # The product is rounded to fp32, as in the source models. Whole turns are then removed,
+        # because a GPU's fast sine loses accuracy on large arguments.
+        angles = positions * self._frequencies
+        return np.asarray(np.remainder(angles, 2 * np.pi, dtype=np.float64), np.float32)
+
+
+class Pixels(Record):
+    resample: int = Field(ge=0, le=5)  # a Pillow filter
+    rescale: float
+    mean: tuple[float, float, float]
+    std: tuple[float, float, float]
+
+
+class TileLayout(Record):
+    """How tiles are written into the prompt. `{rows}`, `{row}` and `{column}` are filled in."""
+
+    tile: str
+    row_end: str
+    grid_end: str
+    overview: str
+
+
+class Tiles(Record):
+    """Fixed-size tiles, followed by the whole image shrunk to one more."""
+
+    kind: Literal["tiles"] = "tiles"
+    pixels: Pixels
+    longest_edge: PositiveInt
+    split: bool
+    tile_size: PositiveInt
+    tokens_per_tile: PositiveInt
+    layout: TileLayout
+
+
+class Patches(Record):
+    """Native resolution: as many patches as the image's area gives, within bounds."""
+
+    kind: Literal["patches"] = "patches"
+    pixels: Pixels
+    min_pixels: PositiveInt
+    max_pixels: PositiveInt
+    patch_size: PositiveInt
+    merge_size: PositiveInt
+    frames_per_patch: PositiveInt
+    rotary: Rotary
+    window: PositiveInt | None = None  # tokens along the side of an attention window
+
+    @property
+    def token_edge(self) -> int:
+        return self.patch_size * self.merge_size
+
+
+class Square(Record):
+    """The image stretched to one size. The tower adds a row before its tokens and one after."""
+
+    kind: Literal["square"] = "square"
+    pixels: Pixels
+    side: PositiveInt  # in tokens
+    token_edge: PositiveInt
+    markers: tuple[str, str] | None = None  # the added rows' tokens, if not the placeholder
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return (self.side * self.token_edge,) * 2
+
+    @property
+    def tokens(self) -> int:
+        return self.tokens_of(self.side)
+
+    def tokens_of(self, bands: int) -> int:
+        """A band is one row of tokens."""
+        return bands * self.side + 2
+
+    def axes_of(self, bands: int) -> dict[str, int]:
+        """A token is 2 x 2 patches, and the tower puts one row before them."""
+        return {"tokens": self.tokens_of(bands), "patches": 4 * bands * self.side + 1}
+
+
+ImageSpec = Tiles | Patches | Square
+
+
+class FirstShrink(Record):
+    """Areas that a video is brought down to before the usual resizing."""
+
+    frame_pixels: PositiveInt
+    video_pixels: PositiveInt
+
+
+class VideoSpec(Record):
+    frames: Patches
+    # `intervals` takes the first frame of equal intervals; `ends` spreads from first to last.
+    spacing: Literal["intervals", "ends"]
+    fps: PositiveFloat | None  # without a rate, `usual_frames` are taken
+    usual_frames: PositiveInt
+    min_frames: PositiveInt
+    max_frames: PositiveInt
+    repeats: PositiveInt = 1  # of each frame
+    first_shrink: FirstShrink | None = None
+    positions_per_second: PositiveFloat | None = None  # else time advances by one for each step
+
+    def frames_in(self, steps: int) -> int:
+        return steps * self.frames.frames_per_patch // self.repeats
+
+
+class AudioSpec(Record):
+    """Log-mel windows of one length."""
+
+    sampling_rate: PositiveInt
+    window_samples: PositiveInt
+    fft_size: PositiveInt
+    hop: PositiveInt
+    mel_bins: PositiveInt
+    frames_per_row: PositiveInt  # of the tower
+    rows_per_token: PositiveInt
+    rotary: Rotary
+    transcribe: str  # instructions
+    translate: str  # with `{language}`
+
+
+class MediaSpecs(Record):
+    image: Annotated[ImageSpec, Field(discriminator="kind")] | None = None
+    video: VideoSpec | None = None
+    audio: AudioSpec | None = None
+    max_images: PositiveInt | None = None  # in one conversation
+
+    @property
+    def kinds(self) -> list[Kind]:
+        return [kind for kind in KINDS if getattr(self, kind) is not None]

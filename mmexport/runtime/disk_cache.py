@@ -1,0 +1,82 @@
+"""The cache folder, which keeps engines, probe results and file digests between runs."""
+
+import hashlib
+import logging
+import os
+from functools import lru_cache
+from pathlib import Path
+
+from platformdirs import user_cache_path
+
+from mmexport.runtime.utils import key_of, replacing, stamp_of, switch
+
+_BLOCK = 1 << 22
+
+logger = logging.getLogger("mmexport")
+
+
+def own_cache_root() -> Path:
+    return Path(os.environ.get("MMEXPORT_CACHE") or user_cache_path("mmexport")).expanduser()
+
+
+def engine_cache_root() -> Path | None:
+    """None if it is turned off."""
+    if not switch("TRT_CACHE_ENABLED", default=True):
+        return None
+    chosen = os.environ.get("TRT_CACHE_PATH")
+    return (Path(chosen).expanduser() if chosen else own_cache_root() / "tensorrt").absolute()
+
+
+class Memo:
+    """Bytes that only save time, so a cache that is off or cannot be written is no error."""
+
+    def __init__(self, kind: str, *parts: object) -> None:
+        root = engine_cache_root()
+        self._path = root and root / kind / key_of(*parts)
+
+    def read(self) -> bytes:
+        """Empty if there are none."""
+        try:
+            return self._path.read_bytes() if self._path else b""
+        except OSError:
+            return b""
+
+    def write(self, content: bytes) -> None:
+        if self._path is None:
+            return
+        try:
+            with replacing(self._path) as partial:
+                partial.write_bytes(content)
+        except OSError as error:
+            logger.debug("cannot write to the cache: %s", error)
+
+
+def digest_of(path: Path, afresh: bool = False) -> str:
+    """Reads a large file only once for as long as it is unchanged."""
+    if path.stat().st_size <= _BLOCK:
+        return hashlib.sha256(path.read_bytes()).hexdigest()
+    if afresh:
+        _remembered.cache_clear()
+        return _read(path)
+    return _remembered(path, stamp_of(path))
+
+
+def holds(path: Path, digest: str) -> bool:
+    """A good copy over a damaged one may keep its inode, size and time."""
+    return path.is_file() and (digest_of(path) == digest or digest_of(path, afresh=True) == digest)
+
+
+@lru_cache
+def _remembered(path: Path, stamp: tuple[int, ...]) -> str:
+    known = Memo("digests", stamp).read()
+    return known.decode() if len(known) == 2 * hashlib.sha256().digest_size else _read(path)
+
+
+def _read(path: Path) -> str:
+    memo = Memo("digests", stamp_of(path))
+    digest, block = hashlib.sha256(), memoryview(bytearray(_BLOCK))
+    with path.open("rb", buffering=0) as file:
+        while count := file.readinto(block):
+            digest.update(block[:count])
+    memo.write(digest.hexdigest().encode())
+    return digest.hexdigest()

@@ -1,0 +1,1 @@
+"""Queues, batches and caches requests, on one thread that runs every graph."""

@@ -1,0 +1,291 @@
+"""The executor: a bundle loaded on its backends, which answers requests from any thread."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
+from functools import cached_property, partial
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from mmexport.runtime.backends.base import HOST, Backend
+from mmexport.runtime.backends.selection import Chosen, Placement, place
+from mmexport.runtime.bundle.contract import PREFILL
+from mmexport.runtime.bundle.folder import TOKENIZER_FILE, Bundle
+from mmexport.runtime.errors import MMExportError
+from mmexport.runtime.executor import transcription
+from mmexport.runtime.executor.admission import Admission, Ticket
+from mmexport.runtime.executor.loop import Loop
+from mmexport.runtime.executor.prefix_cache import PrefixCache, block_keys
+from mmexport.runtime.executor.request import Request
+from mmexport.runtime.executor.scheduler import Scheduler
+from mmexport.runtime.executor.tower_cache import MediaEncoder
+from mmexport.runtime.executor.transcription import instruction_for, lacks_instruction
+from mmexport.runtime.inputs.chat_template import load_tokenizer
+from mmexport.runtime.inputs.messages import Turn
+from mmexport.runtime.inputs.prompt import Conversation, Prompter, RawPrompt
+from mmexport.runtime.media.io import embeddings
+from mmexport.runtime.media.io.embeddings import Embedded
+from mmexport.runtime.media.processors.base import PlannedMedia
+from mmexport.runtime.media.processors.registry import Media, check_kinds, describe, plan_media
+from mmexport.runtime.options import UNCACHED, Capacity
+from mmexport.runtime.result import Answer
+from mmexport.runtime.runners.component import Runner
+from mmexport.runtime.runners.decoder import DecoderRunner
+from mmexport.runtime.runners.kv_cache import KVCache
+from mmexport.runtime.runners.prefill import StateRunner
+from mmexport.runtime.runners.probe import prove
+from mmexport.runtime.runners.tower import TowerRunner
+from mmexport.runtime.sampling.params import RequestSettings
+from mmexport.runtime.sampling.vocabulary import Vocabulary
+from mmexport.runtime.utils import Array
+
+
+class Intake:
+    def __init__(
+        self, loop: Loop, scheduler: Scheduler, encoder: MediaEncoder, reuses_prefixes: bool
+    ) -> None:
+        self._loop, self.scheduler, self._encoder = loop, scheduler, encoder
+        self._reuses_prefixes = reuses_prefixes
+        self._is_stepping = False
+
+    def submit(self, request: Request, ticket: Ticket) -> None:
+        """Returns once its media is encoded. Cancelling or closing the ticket stops it."""
+        request.on_end = ticket.hand_over(partial(self._cancel, request))
+        started = time.perf_counter()
+        try:
+            if self._reuses_prefixes:
+                request.block_keys = block_keys(request.prompt)
+            reused = self._loop.call(self.scheduler.add, request)
+            unread = int((request.prompt.merge_index[:reused] >= 0).sum())
+            encoded = self._encoder.encode(request.prompt.media, ticket, unread)
+        except BaseException:
+            self._cancel(request)
+            request.on_end()
+            raise
+        request.set_ready(encoded.rows, time.perf_counter() - started, encoded.tower_seconds)
+        self._loop.post(self._wake)
+
+    def _cancel(self, request: Request) -> None:
+        request.is_cancelled = True
+        self._loop.post(self._wake)
+
+    def _wake(self) -> None:
+        if not self._is_stepping:
+            self._step()
+
+    def _step(self) -> None:
+        """Goes to the back of the loop's tasks each time, so that towers run in between."""
+        try:
+            self.scheduler.step()
+        finally:
+            self._is_stepping = self.scheduler.has_work
+            if self._is_stepping:
+                self._loop.post(self._step)
+
+
+def _prove_on_gpu(runner: Runner, bundle: Bundle, cache: KVCache | None = None) -> None:
+    """The build has checked the CPU's results, but may never have seen this GPU."""
+    if runner.last_memory is not HOST:
+        prove(runner, bundle, cache)
+
+
+def _load_tower(bundle: Bundle, backends: Sequence[Backend], proves: bool) -> Runner:
+    runner = Runner(bundle, bundle.manifest.tower, backends)
+    if proves:
+        _prove_on_gpu(runner, bundle)
+    return runner
+
+
+class LoadedModel:
+    """With `proves`, a component must reproduce its probe before it is used."""
+
+    def __init__(
+        self,
+        bundle: Bundle,
+        placement: Placement,
+        proves: bool = False,
+        capacity: Capacity = UNCACHED,
+        tower_elsewhere: Callable[[], TowerRunner] | None = None,
+    ) -> None:
+        self.manifest = manifest = bundle.manifest
+        reader = placement.decoder[0] if placement.decoder else placement.tower[-1]
+        load_tower = partial(_load_tower, bundle, placement.tower, proves)
+        self.tower = TowerRunner(manifest.tower, load_tower, reader)
+        self.admission = Admission(manifest.limits.max_batch, capacity.max_queue)
+        self.loop = Loop()
+        self._encoder = MediaEncoder(self.tower, self.loop, capacity.tower_cache, tower_elsewhere)
+        self._bundle, self._backends, self._proves = bundle, placement.decoder, proves
+        self._prefix_bytes = capacity.prefix_cache
+        self._memories = {backend.memory for backend in (*placement.tower, *placement.decoder)}
+        self._is_on_cpu = self._memories <= {HOST}
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return load_tokenizer(self._bundle.file(TOKENIZER_FILE))
+
+    @cached_property
+    def prompter(self) -> Prompter:
+        return Prompter(self.manifest, self.tokenizer)
+
+    @cached_property
+    def decoder(self) -> DecoderRunner:
+        self.manifest.require_text()
+        runners = [Runner(self._bundle, each, self._backends) for each in self.manifest.decoders]
+        decoder = DecoderRunner(self.manifest, *runners)
+        for runner in runners if self._proves else ():
+            _prove_on_gpu(runner, self._bundle, decoder.cache)
+        return decoder
+
+    @cached_property
+    def state_runner(self) -> StateRunner:
+        runner = Runner(self._bundle, self.manifest.decoder, self._backends)
+        states = StateRunner(runner, self.manifest)
+        if self._proves:
+            _prove_on_gpu(runner, self._bundle, states.cache)
+        return states
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        size = int(self.manifest.decoder.ports["logits"].shape[1])
+        return Vocabulary(self.tokenizer, size, self.manifest.sampling.end_token_ids)
+
+    @cached_property
+    def intake(self) -> Intake:
+        prefixes = PrefixCache(self.decoder.cache, self._prefix_bytes)
+        scheduler = Scheduler(self.decoder, prefixes, self.manifest.limits.max_batch)
+        return Intake(self.loop, scheduler, self._encoder, prefixes.is_on)
+
+    def preload(self, tower: bool) -> None:
+        if self._backends:
+            _ = self.prompter
+        # ONNX Runtime packs a session's weights on one core, so on the CPU two load side by side.
+        # Quantised ones gain little time by it, and their peak memory grows by a tenth.
+        if tower and self._backends and self._is_on_cpu and not self.manifest.is_quantized:
+            with ThreadPoolExecutor(1) as thread:
+                beside = thread.submit(lambda: self.tower.runner)
+                self._load_decoder()
+                beside.result()
+            return
+        if tower:
+            _ = self.tower.runner
+        if self._backends:
+            self._load_decoder()
+
+    def prepare(self, tower: bool = True) -> None:
+        """For a server, so that no stream waits while a GPU compiles for another request."""
+        if tower:
+            self.tower.prepare()
+        if self._backends and not self.manifest.writes_text:
+            self.state_runner.runner.open_shared(PREFILL)
+        elif self._backends and self._backends[-1].memory is not HOST:
+            self.decoder.prepare()
+
+    def check_devices(self) -> None:
+        for memory in self._memories:
+            memory.check()
+
+    def _load_decoder(self) -> None:
+        _ = self.intake if self.manifest.writes_text else self.state_runner
+
+    def request(
+        self, conversation: Conversation, settings: RequestSettings, template: str | None = None
+    ) -> Request:
+        """Checks the prompt and starts the request's clock."""
+        started = time.perf_counter()
+        prompt = self.prompter(conversation, template)
+        room = self.manifest.limits.max_context - len(prompt)
+        return Request(prompt, settings, self.vocabulary, room, started)
+
+    def answer(
+        self,
+        conversation: Conversation,
+        settings: RequestSettings,
+        template: str | None = None,
+        translate_to: str | None = None,
+        ticket: Ticket | None = None,
+    ) -> Answer:
+        """Audio that comes with no text is transcribed, or translated, piece by piece.
+
+        The work starts when the answer is first read, and stops when it is closed.
+        """
+        self.manifest.require_text()
+        audio = self.manifest.media.audio
+        if (
+            isinstance(conversation, RawPrompt)
+            or not audio
+            or not lacks_instruction(conversation[-1])
+        ):
+            if translate_to is not None:
+                raise MMExportError("a language to translate to needs audio, and no prompt")
+            return self._single(self.request(conversation, settings, template), ticket)
+        *earlier, last = conversation
+        check_kinds(self.manifest.media, last.media)
+        instruction = instruction_for(audio, translate_to)
+
+        def request_for(piece: Media) -> Request:
+            question = replace(last, parts=(piece, instruction))
+            return self.request([*earlier, question], settings, template)
+
+        return self._transcript(
+            transcription.cut_recordings(audio, last.media), request_for, ticket
+        )
+
+    def encode(self, conversation: Conversation, ticket: Ticket | None = None) -> dict[str, Array]:
+        manifest, arrays = self.manifest, {}
+        prompt = self.prompter(conversation) if manifest.gives_states else None
+        media = prompt.media if prompt else self._planned(conversation)
+        with closing(ticket or self.admission.ticket()) as ticket:
+            ticket.wait_for_turn()
+            if (rows := self._encoder.encode(media, ticket).rows) is not None:
+                arrays[embeddings.ROWS] = self.loop.call(rows.read).astype(np.float32)
+                arrays |= describe(manifest.media, media)
+            if prompt is not None:
+                ticket.check()
+                arrays |= self.loop.call(self.state_runner.states, prompt, rows)
+        return arrays
+
+    def _planned(self, conversation: Conversation) -> Sequence[PlannedMedia]:
+        manifest = self.manifest
+        assert not isinstance(conversation, RawPrompt)
+        if not (items := [item for turn in conversation for item in turn.media]):
+            kinds = " or ".join(manifest.media.kinds)
+            raise MMExportError(f"there is nothing to encode: this model needs {kinds} input")
+        return plan_media(manifest.media, items, manifest.row_width, manifest.limits.max_context)
+
+    def _single(self, request: Request, ticket: Ticket | None) -> Answer:
+        with closing(ticket or self.admission.ticket()) as ticket:
+            self.intake.submit(request, ticket)
+            return (yield from request.stream())
+
+    def _transcript(
+        self,
+        pieces: Iterator[transcription.Piece],
+        request_for: Callable[[Media], Request],
+        ticket: Ticket | None,
+    ) -> Answer:
+        with closing(ticket or self.admission.ticket()) as own:
+
+            def submit(piece: Media) -> Request:
+                self.intake.submit(request := request_for(piece), own)
+                return request
+
+            batch = self.manifest.limits.max_batch
+            return (yield from transcription.transcribe(pieces, submit, batch))
+
+
+def load_model(
+    bundle: Bundle,
+    chosen: Chosen,
+    turns: Sequence[Turn] | None = None,
+    capacity: Capacity = UNCACHED,
+) -> LoadedModel:
+    """Given `turns`, the tower is loaded only if they need it, or else on first use."""
+    media = [item for turn in turns or () for item in turn.media]
+    check_kinds(bundle.manifest.media, media)
+    placement = place(bundle.manifest, chosen.tower, chosen.decoder, chosen.devices)
+    model = LoadedModel(bundle, placement, proves=True, capacity=capacity)
+    model.preload(turns is None or not all(isinstance(item, Embedded) for item in media))
+    return model

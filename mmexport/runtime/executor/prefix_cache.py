@@ -1,0 +1,90 @@
+"""The KV rows of earlier prompts, kept for later ones that begin in the same way."""
+
+import hashlib
+import logging
+from collections import Counter, OrderedDict
+from collections.abc import Sequence
+from itertools import takewhile
+
+import numpy as np
+
+from mmexport.runtime.errors import MMExportError
+from mmexport.runtime.inputs.prompt import Prompt
+from mmexport.runtime.runners.kv_cache import KVCache, Place
+
+BLOCK_ROWS = 16
+SLAB_BLOCKS = 64  # allocated at once, as they are needed
+
+logger = logging.getLogger("mmexport")
+
+
+def block_keys(prompt: Prompt, known: Sequence[bytes] = ()) -> list[bytes]:
+    """For each whole block, a digest of all that it and the rows before it were computed from."""
+    keys, ends = list(known), np.cumsum([item.tokens for item in prompt.media])
+    for start in range(len(keys) * BLOCK_ROWS, len(prompt) - BLOCK_ROWS + 1, BLOCK_ROWS):
+        rows = slice(start, start + BLOCK_ROWS)
+        index = prompt.merge_index[rows]
+        content = np.vstack([prompt.token_ids[rows], index, prompt.positions[:, rows]])
+        digest = hashlib.sha256(b"".join(keys[-1:]) + content.astype(np.int64).tobytes())
+        for item in np.unique(np.searchsorted(ends, index[index >= 0], "right")):
+            digest.update(prompt.media[item].digest)
+        keys.append(digest.digest())
+    return keys
+
+
+class PrefixCache:
+    """Drops the blocks that were used longest ago, and of one prompt, the last first."""
+
+    def __init__(self, cache: KVCache, nbytes: int) -> None:
+        self._cache = cache
+        self._unallocated = nbytes // (BLOCK_ROWS * cache.row_bytes)
+        self.is_on = self._unallocated > 0
+        self._blocks: OrderedDict[bytes, Place] = OrderedDict()
+        self._free: list[Place] = []
+        self._holds: Counter[bytes] = Counter()
+
+    def find(self, keys: Sequence[bytes]) -> list[bytes]:
+        """The first of `keys`, for as long as they are here."""
+        return list(takewhile(self._blocks.__contains__, keys))
+
+    def hold(self, keys: Sequence[bytes]) -> None:
+        self._holds.update(keys)
+
+    def let_go(self, keys: Sequence[bytes]) -> None:
+        self._holds -= Counter(keys)
+
+    def restore(self, keys: Sequence[bytes], slot: int) -> None:
+        for index, key in enumerate(keys):
+            self._cache.fill(slot, index * BLOCK_ROWS, self._blocks[key], BLOCK_ROWS)
+
+    def keep(self, keys: Sequence[bytes], slot: int) -> None:
+        own = set(keys)
+        for index, key in enumerate(keys):
+            if key not in self._blocks:
+                if (block := self._spare_block(own)) is None:
+                    break
+                source = Place(self._cache, slot, index * BLOCK_ROWS)
+                block.cache.fill(block.slot, 0, source, BLOCK_ROWS)
+                self._blocks[key] = block
+        for key in filter(self._blocks.__contains__, reversed(keys)):
+            self._blocks.move_to_end(key)
+
+    def _spare_block(self, needed: set[bytes]) -> Place | None:
+        if not self._free and self._unallocated:
+            self._grow()
+        if self._free:
+            return self._free.pop()
+        unused = (key for key in self._blocks if key not in needed and key not in self._holds)
+        oldest = next(unused, None)
+        return None if oldest is None else self._blocks.pop(oldest)
+
+    def _grow(self) -> None:
+        count = min(self._unallocated, SLAB_BLOCKS)
+        self._unallocated -= count
+        try:
+            slab = self._cache.like(count, BLOCK_ROWS)
+        except (MMExportError, OSError) as error:
+            logger.warning("the prefix cache stops growing: %s", error)
+            self._unallocated = 0
+        else:
+            self._free += [Place(slab, slot) for slot in range(count)]

@@ -1,0 +1,116 @@
+"""One answer in the making. The loop advances it, and its caller reads it."""
+
+import time
+from collections.abc import Callable
+from queue import SimpleQueue
+
+from mmexport.runtime.backends.base import Tensor
+from mmexport.runtime.errors import CancelledError, as_fault
+from mmexport.runtime.inputs.prompt import Prompt
+from mmexport.runtime.result import Answer, Delta, FinishReason, Logprob, Result
+from mmexport.runtime.runners.decoder import Prediction
+from mmexport.runtime.sampling.detokenizer import TextStream
+from mmexport.runtime.sampling.params import RequestSettings
+from mmexport.runtime.sampling.sampler import Sampler
+from mmexport.runtime.sampling.vocabulary import Vocabulary
+
+
+class Request:
+    def __init__(
+        self,
+        prompt: Prompt,
+        settings: RequestSettings,
+        vocabulary: Vocabulary,
+        room: int,
+        started: float,
+    ) -> None:
+        self.prompt, self.settings = prompt, settings
+        self.block_keys: list[bytes] = []
+        self.token_ids: list[int] = []
+        self.cached_tokens = 0
+        self.is_ready = self.is_cancelled = False
+        self.error: Exception | None = None
+        self.on_end: Callable[[], None] = lambda: None
+        self._vocabulary = vocabulary
+        self._budget = min(settings.max_new_tokens, room)
+        self._sampler = Sampler(settings, vocabulary)
+        self._text = TextStream(vocabulary.tokenizer, settings.stop)
+        self._pieces: list[str] = []
+        self._logprobs: list[Logprob] = []
+        self._unread: SimpleQueue[Delta | None] = SimpleQueue()
+        self.result: Result | None = None
+        self._rows: Tensor | None = None
+        self._started = self.first_token_at = started
+        self._preprocess_seconds = time.perf_counter() - started
+
+    @property
+    def done(self) -> bool:
+        return self.result is not None or self.error is not None or self.is_cancelled
+
+    def stream(self) -> Answer:
+        while delta := self._unread.get():
+            yield delta
+        if self.result is None:
+            raise self.error or CancelledError()
+        return self.result
+
+    def set_ready(self, rows: Tensor | None, seconds: float, tower_seconds: float) -> None:
+        """`seconds` is all that encoding took."""
+        self._rows, self._tower_seconds = rows, tower_seconds
+        self._preprocess_seconds += seconds - tower_seconds
+        self._ready_at, self.is_ready = time.perf_counter(), True
+
+    def start(self, cached_tokens: int) -> Tensor | None:
+        """Gives up its media rows, which only the prefill needs."""
+        self.cached_tokens = cached_tokens
+        self._queue_seconds = time.perf_counter() - self._ready_at
+        rows, self._rows = self._rows, None
+        return rows
+
+    def advance(self, prediction: Prediction) -> None:
+        token_id, logprob = self._sampler(prediction), None
+        now = time.perf_counter()
+        if not self.token_ids:
+            self.first_token_at = now
+        self.token_ids.append(token_id)
+        if self.settings.logprobs is not None:
+            logprob = self._vocabulary.logprob(prediction, token_id, self.settings.logprobs)
+            self._logprobs.append(logprob)
+        ended = token_id in self.settings.end_token_ids and not self.settings.ignore_eos
+        text = "" if ended else self._text.push(token_id)
+        ended = ended or self._sampler.is_complete
+        if is_last := ended or self._text.stopped or len(self.token_ids) == self._budget:
+            text += self._text.finish()
+        self._pieces.append(text)
+        if is_last:
+            self.result = self._summary("stop" if ended or self._text.stopped else "length", now)
+        self._unread.put(Delta(text, logprob, len(self.prompt)))
+
+    def fail(self, error: BaseException) -> None:
+        self.error = self.error or as_fault(error)
+
+    def end(self) -> None:
+        """Once it holds nothing of the model's."""
+        self._rows = None
+        self.on_end()
+        self._unread.put(None)
+
+    def _summary(self, reason: FinishReason, now: float) -> Result:
+        decoded, media = len(self.token_ids) - 1, self.prompt.media
+        return Result(
+            text="".join(self._pieces),
+            token_ids=self.token_ids,
+            finish_reason=reason,
+            prompt_tokens=len(self.prompt),
+            first_token_seconds=self.first_token_at - self._started,
+            decode_tokens_per_second=decoded / (now - self.first_token_at) if decoded else 0.0,
+            image_sizes=[item.resized_size for item in media if item.kind == "image"],
+            video_sizes=[
+                (*item.resized_size, item.frames) for item in media if item.kind == "video"
+            ],
+            logprobs=self._logprobs,
+            cached_tokens=self.cached_tokens,
+            preprocess_seconds=self._preprocess_seconds,
+            tower_seconds=self._tower_seconds,
+            queue_seconds=self._queue_seconds,
+        )

@@ -1,0 +1,141 @@
+"""Decides what the decoder does in each step. It has no thread of its own."""
+
+from collections.abc import Generator
+from dataclasses import dataclass
+
+from mmexport.runtime.enums import Scheme
+from mmexport.runtime.errors import non_finite_error
+from mmexport.runtime.executor.prefix_cache import BLOCK_ROWS, PrefixCache, block_keys
+from mmexport.runtime.executor.request import Request
+from mmexport.runtime.runners.decoder import DecoderRunner, Prediction
+
+# Short prompts are prefilled one after another, up to about this many rows, before a decode step.
+PREFILL_ROWS = 256
+
+
+@dataclass(frozen=True)
+class _Prefill:
+    request: Request
+    chunks: Generator[Prediction | None, None, None]
+
+
+class Scheduler:
+    """A request waits, is prefilled chunk by chunk, runs, and is ended however it leaves."""
+
+    def __init__(self, decoder: DecoderRunner, prefixes: PrefixCache, max_batch: int) -> None:
+        self._decoder, self._prefixes, self._max_batch = decoder, prefixes, max_batch
+        # Decoded rows differ from prefilled ones in the last bit, which rounded inputs magnify.
+        self._keeps_answers = prefixes.is_on and decoder.runner.component.scheme == Scheme.NONE
+        self._waiting: dict[Request, list[bytes]] = {}  # with the blocks that are held for it
+        self._prefill: _Prefill | None = None
+        self._running: list[Request] = []  # by slot
+
+    @property
+    def slots_in_use(self) -> int:
+        return len(self._running) + (self._prefill is not None)
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.slots_in_use) or any(r.is_ready or r.done for r in self._waiting)
+
+    def add(self, request: Request) -> int:
+        """It starts once it is ready. Returns how many of its rows need not be computed."""
+        self._waiting[request] = held = self._reusable(request)
+        self._prefixes.hold(held)
+        return len(held) * BLOCK_ROWS
+
+    def step(self) -> None:
+        self._end_finished()
+        rows = 0
+        while rows < PREFILL_ROWS and (prefill := self._prefill or self._start_next()):
+            self._continue(prefill)
+            self._end_finished()
+            if self._prefill:
+                break
+            rows += len(prefill.request.prompt) - prefill.request.cached_tokens
+        if self._running:
+            self._decode()
+            self._end_finished()
+
+    def _reusable(self, request: Request) -> list[bytes]:
+        keys = self._prefixes.find(request.block_keys)
+        while keys and not self._decoder.can_start_at(request.prompt, len(keys) * BLOCK_ROWS):
+            keys.pop()
+        return keys
+
+    def _start_next(self) -> _Prefill | None:
+        if len(self._running) < self._max_batch:
+            for request in self._waiting:
+                if request.is_ready:
+                    self._prefixes.let_go(self._waiting.pop(request))
+                    self._prefill = _Prefill(request, self._chunks(request))
+                    break
+        return self._prefill
+
+    def _chunks(self, request: Request) -> Generator[Prediction | None, None, None]:
+        self._prefixes.restore(keys := self._reusable(request), slot=len(self._running))
+        reused = len(keys) * BLOCK_ROWS
+        penalty = request.settings.repetition_penalty
+        yield from self._decoder.prefill_chunks(
+            request.prompt, request.start(reused), penalty, reused
+        )
+
+    def _continue(self, prefill: _Prefill) -> None:
+        request = prefill.request
+        try:
+            if (prediction := next(prefill.chunks)) is None:
+                return
+            self._prefill = None
+            self._running.append(request)
+            self._advance(request, prediction)
+            if prediction.finite:  # now, for requests that come while it is decoded
+                self._prefixes.keep(request.block_keys, len(self._running) - 1)
+        except Exception as error:
+            request.fail(error)
+
+    def _decode(self) -> None:
+        try:
+            predictions = self._decoder.decode([request.token_ids[-1] for request in self._running])
+        except Exception as error:
+            for request in self._running:
+                request.fail(error)
+            return
+        for request, prediction in zip(self._running, predictions, strict=True):
+            self._advance(request, prediction)
+
+    def _advance(self, request: Request, prediction: Prediction) -> None:
+        try:
+            if not prediction.finite:
+                raise non_finite_error(self._decoder.runner.component.name)
+            request.advance(prediction)
+        except BaseException as error:
+            request.fail(error)
+
+    def _end_finished(self) -> None:
+        for request in [each for each in self._waiting if each.done]:
+            self._prefixes.let_go(self._waiting.pop(request))
+            request.end()
+        if (prefill := self._prefill) and prefill.request.done:
+            self._prefill = None
+            prefill.chunks.close()
+            prefill.request.end()
+        for slot in reversed(range(len(self._running))):
+            if self._running[slot].done:
+                self._release(slot)
+
+    def _release(self, slot: int) -> None:
+        request, last = self._running[slot], self._running.pop()
+        if last is not request:
+            self._running[slot] = last
+        try:
+            if request.error is None and self._keeps_answers:
+                # Its answer will begin the next prompt of a chat. The last token has no row yet.
+                whole = request.prompt.continued(request.token_ids[:-1])
+                self._prefixes.keep(block_keys(whole, request.block_keys), slot)
+        except Exception as error:
+            request.fail(error)
+        try:
+            self._decoder.release(slot, tainted=request.error is not None)
+        except Exception as error:  # the last one's rows may not have arrived
+            last.fail(error)
+        request.end()

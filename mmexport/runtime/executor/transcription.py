@@ -1,0 +1,163 @@
+"""Transcribes piece by piece, because a model drops and repeats text on a long prompt."""
+
+import re
+import time
+import unicodedata
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from mmexport.runtime.bundle.preprocessing import AudioSpec
+from mmexport.runtime.errors import MMExportError
+from mmexport.runtime.executor.request import Request
+from mmexport.runtime.inputs.messages import Turn
+from mmexport.runtime.media.io.audio import Recording
+from mmexport.runtime.media.io.embeddings import Embedded
+from mmexport.runtime.media.processors.audio import token_seconds, window_tokens
+from mmexport.runtime.media.processors.registry import Media
+from mmexport.runtime.result import Answer, Result, Segment
+from mmexport.runtime.utils import Array
+
+_LONGEST_CODE = 3
+_WORDS = re.compile(r"[^\W\d_]+(?: \(?[^\W\d_]+\)?)*")
+
+_SUMMED = ("prompt_tokens", "cached_tokens", "preprocess_seconds", "tower_seconds", "queue_seconds")
+
+SEARCH_SHARE = 1 / 3  # of a window, at its end
+QUIET_SECONDS = 0.2  # longer than the silence inside a word
+LEAST_SECONDS = 1.0  # left for the last piece
+
+
+def lacks_instruction(turn: Turn) -> bool:
+    has_text = any(isinstance(part, str) and part.strip() for part in turn.parts)
+    return turn.role == "user" and bool(turn.media) and not has_text
+
+
+def instruction_for(spec: AudioSpec, translate_to: str | None) -> str:
+    if translate_to is None:
+        return spec.transcribe
+    return spec.translate.replace("{language}", language_name(translate_to))
+
+
+def language_name(name_or_code: str) -> str:
+    from babel import Locale  # slow to import, and seldom needed
+
+    typed, names = name_or_code.strip(), Locale("en").languages
+    for code, name in names.items():
+        if typed.replace("-", "_").casefold() in (code.casefold(), name.casefold()):
+            return str(name)
+    # A name that the table lacks, such as Mandarin, may still mean something to the model.
+    if len(typed) > _LONGEST_CODE and _WORDS.fullmatch(typed):
+        return typed
+    raise MMExportError(
+        f"{name_or_code!r} is not a language: give a name such as French, or an ISO 639-1 code "
+        "such as fr"
+    )
+
+
+@dataclass(frozen=True)
+class Piece:
+    recording: int
+    start: float
+    end: float
+    audio: Media
+
+
+def cut_recordings(spec: AudioSpec, recordings: Iterable[Media]) -> Iterator[Piece]:
+    rate = spec.sampling_rate
+    for number, whole in enumerate(recordings):
+        if isinstance(whole, Recording):
+            at = 0
+            for samples in cut_at_pauses(whole.blocks(rate), spec.window_samples, rate):
+                audio = Recording(samples, whole.label)
+                yield Piece(number, at / rate, (at + len(samples)) / rate, audio)
+                at += len(samples)
+        elif isinstance(whole, Embedded):  # only its windows are independent of each other
+            step, seconds = window_tokens(spec), token_seconds(spec)
+            for at in range(0, len(whole.rows), step):
+                rows = whole.rows[at : at + step]
+                end = (at + len(rows)) * seconds
+                yield Piece(number, at * seconds, end, replace(whole, rows=rows))
+
+
+def transcribe(upcoming: Iterator[Piece], submit: Callable[[Media], Request], batch: int) -> Answer:
+    """Up to `batch` pieces are decoded together."""
+    started = time.perf_counter()
+    pending: deque[tuple[Piece, Request]] = deque()
+    segments: list[Segment] = []
+    results: list[Result] = []
+    sent, gap, first_token_at = [""], "", started
+    while True:
+        pending += [(each, submit(each.audio)) for each in islice(upcoming, batch - len(pending))]
+        if not pending:
+            break
+        piece, request = pending.popleft()
+        if segments:
+            gap = "\n" if piece.recording != segments[-1].recording else gap or " "
+        for delta in request.stream():
+            if delta.text:
+                sent.append(separator(sent[-1], gap, delta.text) + delta.text)
+                delta, gap = delta._replace(text=sent[-1]), ""
+            yield delta
+        assert request.result is not None
+        results.append(result := request.result)
+        first_token_at = first_token_at if segments else request.first_token_at
+        timing = piece.recording, piece.start, piece.end
+        cut_off = result.finish_reason == "length"
+        segments.append(Segment(*timing, result.text, result.token_ids, cut_off))
+    token_ids = [token for result in results for token in result.token_ids]
+    sums: dict[str, Any] = {name: sum(getattr(each, name) for each in results) for name in _SUMMED}
+    return Result(
+        text="".join(sent),
+        token_ids=token_ids,
+        finish_reason="length" if any(segment.cut_off for segment in segments) else "stop",
+        first_token_seconds=first_token_at - started,
+        decode_tokens_per_second=(len(token_ids) - 1) / (time.perf_counter() - first_token_at),
+        segments=segments,
+        logprobs=[logprob for result in results for logprob in result.logprobs],
+        **sums,
+    )
+
+
+def separator(before: str, gap: str, after: str) -> str:
+    if gap != " ":
+        return gap
+    ends = before[-1:] + after[:1]
+    return "" if len(ends.strip()) < 2 or all(map(_is_written_without_spaces, ends)) else " "
+
+
+def _is_written_without_spaces(character: str) -> bool:
+    is_wide = unicodedata.east_asian_width(character) in ("W", "F")
+    return is_wide and "HANGUL" not in unicodedata.name(character, "")
+
+
+def cut_at_pauses(blocks: Iterable[Array], window: int, rate: int) -> Iterator[Array]:
+    """The pieces join to the whole recording. There is always at least one."""
+    least = int(LEAST_SECONDS * rate)
+    held, length = [np.empty(0, np.float32)], 0
+    for block in blocks:
+        held.append(block)
+        length += len(block)
+        while length >= window + least:
+            samples = np.concatenate(held)
+            cut = _quietest(samples[:window], rate)
+            yield samples[:cut]
+            held, length = [samples[cut:]], length - cut
+    samples = np.concatenate(held)
+    if length > window:
+        cut = _quietest(samples[: length - least], rate)
+        yield samples[:cut]
+        samples = samples[cut:]
+    yield samples
+
+
+def _quietest(samples: Array, rate: int) -> int:
+    """The middle of the quietest moment near the end; of equally quiet ones, the last."""
+    start, span = int(len(samples) * (1 - SEARCH_SHARE)), int(QUIET_SECONDS * rate)
+    energy = np.cumsum(np.square(samples[start:], dtype=np.float64))
+    latest_first = (energy[span:] - energy[:-span])[::-1]
+    return len(samples) - int(latest_first.argmin()) - span // 2

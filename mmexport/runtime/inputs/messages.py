@@ -1,0 +1,207 @@
+"""Chat messages, as transformers and OpenAI write them, read into one form."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Final, Literal
+
+import numpy as np
+from pydantic import ValidationError
+
+from mmexport.runtime.bundle.preprocessing import KINDS, Kind
+from mmexport.runtime.errors import MMExportError, first_problem
+from mmexport.runtime.media.io.audio import load_audio
+from mmexport.runtime.media.io.embeddings import holds_embeddings, load_embeddings
+from mmexport.runtime.media.io.image import UnreadImage
+from mmexport.runtime.media.io.sources import MOST_PIXELS, MOST_PIXELS_IN_ALL
+from mmexport.runtime.media.io.video import FrameChoice, load_video
+from mmexport.runtime.media.processors.registry import Media
+
+Messages = Sequence[Mapping[str, Any]]
+# The folder that relative paths start from, by default the current one. INLINE allows no path.
+Origin = Path | Literal["inline"] | None
+INLINE: Final = "inline"
+
+MOST_PARTS = 20_000
+_Opened = str | Media | UnreadImage
+# Other libraries' options, which would change the answer.
+_UNSUPPORTED = (
+    *("min_pixels", "max_pixels", "total_pixels", "resized_height", "resized_width"),
+    *("nframes", "num_frames", "min_frames", "sample_fps", "video_start", "video_end"),
+)
+_URL = re.compile("data:|file:/|https?://")
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+_KINDS: dict[str, Kind] = {
+    **{kind: kind for kind in KINDS},
+    **{f"{kind}_url": kind for kind in KINDS},
+    "input_audio": "audio",
+    "url": "image",
+    "path": "image",
+}
+
+
+@dataclass(frozen=True)
+class Turn:
+    role: str
+    parts: tuple[str | Media, ...]
+    is_plain: bool = False  # its content was a string, which a template may treat differently
+
+    @property
+    def media(self) -> list[Media]:
+        return [part for part in self.parts if not isinstance(part, str)]
+
+
+def single_question(
+    prompt: str | None, media: Sequence[Mapping[str, Any]], system: str | None = None
+) -> Messages:
+    text = [] if prompt is None else [{"type": "text", "text": prompt}]
+    question = {"role": "user", "content": [*media, *text]}
+    return [question] if system is None else [{"role": "system", "content": system}, question]
+
+
+def read_messages(messages: Messages, origin: Origin = None) -> list[Turn]:
+    if not isinstance(messages, list | tuple) or not messages:
+        raise MMExportError(
+            'messages must be a non-empty list, such as [{"role": "user", "content": "Hello"}]'
+        )
+    contents = (each.get("content") for each in messages if isinstance(each, Mapping))
+    count = len(messages) + sum(len(each) for each in contents if isinstance(each, list | tuple))
+    if count > MOST_PARTS:
+        raise MMExportError(f"there are {count:,} messages and parts: the most is {MOST_PARTS:,}")
+    turns = [_read_turn(each, f"messages[{index}]", origin) for index, each in enumerate(messages)]
+    _check_pixels([part for _, parts, _ in turns for part in parts], origin)
+    return [Turn(role, tuple(map(_decoded, parts)), is_plain) for role, parts, is_plain in turns]
+
+
+def read_parts(parts: Mapping[str, object], origin: Origin = None) -> list[str | Media]:
+    """Outside any message. Each goes by what an error should call it."""
+    opened = [item for where, part in parts.items() for item in _open_part(part, where, origin)]
+    _check_pixels(opened, origin)
+    return list(map(_decoded, opened))
+
+
+def _check_pixels(parts: Sequence[_Opened], origin: Origin) -> None:
+    """A server holds several requests' images, and a small body can have very many pixels."""
+    most = MOST_PIXELS if origin == INLINE else MOST_PIXELS_IN_ALL
+    if (total := sum(part.pixels for part in parts if isinstance(part, UnreadImage))) > most:
+        raise MMExportError(
+            f"the images have {total:,} pixels in all, and the most is {most:,}: scale them down, "
+            "or send fewer"
+        )
+
+
+def _decoded(part: _Opened) -> str | Media:
+    return part.read() if isinstance(part, UnreadImage) else part
+
+
+def _read_turn(message: object, where: str, origin: Origin) -> tuple[str, list[_Opened], bool]:
+    if not isinstance(message, Mapping):
+        raise MMExportError(f"{where} must be a dict with a role and content")
+    role, content = message.get("role"), message.get("content")
+    if not isinstance(role, str) or role not in _ROLES:
+        raise MMExportError(f"{where} has role {role!r}: use system, user or assistant")
+    for kind in KINDS if role != "assistant" else ():  # OpenAI's answers may have an audio id
+        if _is_given(message.get(kind)) or _is_given(message.get(f"{kind}s")):
+            raise MMExportError(
+                f'{where} has its {kind} beside "content": put it inside, as in "content": '
+                f'[{{"{kind}": ...}}, {{"text": ...}}]'
+            )
+    if isinstance(content, str):
+        return _ROLES[role], [_read_text(content, where)], True
+    if not isinstance(content, list | tuple) or not content:
+        raise MMExportError(f"{where} needs content: a string or a non-empty list of parts")
+    parts = (
+        _open_part(part, f"{where}.content[{index}]", origin) for index, part in enumerate(content)
+    )
+    return _ROLES[role], [item for items in parts for item in items], False
+
+
+def _open_part(part: object, where: str, origin: Origin) -> Sequence[_Opened]:
+    """One item, but for embeddings, which may hold several."""
+    if not isinstance(part, Mapping):
+        raise MMExportError(f'{where} must be a dict, such as {{"type": "text", "text": "Hello"}}')
+    given = [key for key in ("text", *_KINDS) if _is_given(part.get(key))]
+    if "text" in given and len(given) > 1:
+        raise MMExportError(f"{where} has both text and {given[1]}: give each a part of its own")
+    name = part.get("type") or next((k for k in (*given, "text", *_KINDS) if k in part), None)
+    if name == "text":
+        return [_read_text(part.get("text"), where)]
+    if not isinstance(name, str) or name not in _KINDS:
+        raise MMExportError(f"{where} has type {name!r}: use text, image, video or audio")
+    kind = _KINDS[name]
+    if isinstance(inner := part.get(f"{kind}_url"), Mapping):  # some clients put options there
+        part = {key: value for key, value in inner.items() if key != "url"} | dict(part)
+    if option := next((key for key in _UNSUPPORTED if part.get(key) is not None), None):
+        raise MMExportError(
+            f"{where} has {option}, which is not supported: use fps, max_frames or build's "
+            "--max-image-tokens, or else resize or cut the media first"
+        )
+    source = _resolved(_source_in(part, kind, where), origin, where)
+    if holds_embeddings(source):
+        if part.get("fps") or part.get("max_frames"):
+            raise MMExportError("fps and max_frames cannot change a video that is already encoded")
+        return load_embeddings(source, kind, where)
+    if kind == "image":
+        return [UnreadImage(source, where)]
+    if kind == "audio":
+        return [load_audio(source, where, part.get("sampling_rate"))]
+    try:
+        choice = FrameChoice(fps=part.get("fps"), max_frames=part.get("max_frames"))
+    except ValidationError as error:
+        raise MMExportError(f"in {where}, {first_problem(error)}") from error
+    return [load_video(source, where, choice)]
+
+
+def _is_given(value: object) -> bool:
+    """Datasets give every row the same keys, and leave the spare ones empty."""
+    if isinstance(value, Mapping):
+        return any(each is not None and _is_filled(each) for each in value.values())
+    return value is not None and _is_filled(value)
+
+
+def _is_filled(value: object) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.size > 0
+    return bool(value) if isinstance(value, str | list | tuple) else True
+
+
+def _resolved(source: object, origin: Origin, where: str) -> object:
+    if origin is None:
+        return source
+    if isinstance(source, list):  # a video's frames
+        return [
+            _resolved(each if not isinstance(each, list) else None, origin, where)
+            for each in source
+        ]
+    if isinstance(origin, Path):
+        return origin / source if isinstance(source, str) and not _URL.match(source) else source
+    if isinstance(source, bytes) or (isinstance(source, str) and source.startswith("data:")):
+        return source
+    raise MMExportError(
+        f"{where} must hold its media, as in data:image/png;base64,...: this server reads no "
+        "files and fetches no URLs"
+    )
+
+
+def _source_in(part: Mapping[str, Any], kind: Kind, where: str) -> object:
+    keys = (kind, f"{kind}_url", f"input_{kind}", "url", "path")
+    source = next((part[key] for key in keys if part.get(key) is not None), None)
+    encoded = part.get("base64")
+    if isinstance(source, Mapping) and not holds_embeddings(source):
+        encoded, source = source.get("data"), source.get("url")
+    if source is None and isinstance(encoded, str):
+        source = encoded if encoded.startswith("data:") else f"data:;base64,{encoded}"
+    if source is None:
+        raise MMExportError(f'{where} holds no {kind}: put it under "{kind}" or "{kind}_url"')
+    return source
+
+
+def _read_text(text: object, where: str) -> str:
+    if not isinstance(text, str):
+        raise MMExportError(f'{where} needs a string under "text"')
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise MMExportError(f"{where} is not valid Unicode at character {error.start}") from error
+    return text

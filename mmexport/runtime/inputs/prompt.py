@@ -1,0 +1,199 @@
+"""Builds a prompt: token ids, where the media embeddings go, and each token's position."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from mmexport.runtime.bundle.contract import FIRST_QUERY_ROW, TEXT_ROW
+from mmexport.runtime.bundle.manifest import Manifest
+from mmexport.runtime.bundle.preprocessing import KINDS, Rule, Square
+from mmexport.runtime.errors import MMExportError
+from mmexport.runtime.inputs.chat_template import ChatTemplate
+from mmexport.runtime.inputs.messages import Turn
+from mmexport.runtime.media.processors.base import PlannedMedia, Span
+from mmexport.runtime.media.processors.registry import (
+    Media,
+    check_kinds,
+    kind_of,
+    plan_media,
+    prompt_text,
+)
+from mmexport.runtime.utils import Array
+
+_REMEDIES = {
+    "image": "lower --max-image-tokens",
+    "video": "lower --max-frames",
+    "audio": "shorten the audio",
+}
+
+
+@dataclass(frozen=True)
+class Prompt:
+    token_ids: Array  # [rows]
+    merge_index: Array  # [rows]: the media row that replaces each token, or a constant above
+    positions: Array  # [axes, rows]
+    media: Sequence[PlannedMedia]
+
+    def __len__(self) -> int:
+        return len(self.token_ids)
+
+    def continued(self, token_ids: Sequence[int]) -> "Prompt":
+        steps = self.positions.max() + 1 + np.arange(len(token_ids))
+        return Prompt(
+            np.append(self.token_ids, np.array(token_ids, np.int32)),
+            np.append(self.merge_index, np.full(len(token_ids), TEXT_ROW)),
+            np.hstack([self.positions, np.tile(steps, (len(self.positions), 1))]),
+            self.media,
+        )
+
+
+@dataclass(frozen=True)
+class RawPrompt:
+    """Text that no template touches, and whose control tokens count."""
+
+    text: str
+    media: Sequence[Media]  # each kind in the order of its placeholders
+
+
+Conversation = Sequence[Turn] | RawPrompt
+
+
+class Prompter:
+    def __init__(self, manifest: Manifest, tokenizer: Tokenizer) -> None:
+        self._manifest = manifest
+        self._template = ChatTemplate(manifest.prompt, tokenizer, manifest.limits.max_context)
+        image, placeholders = manifest.media.image, manifest.prompt.placeholders
+        markers = image.markers or () if isinstance(image, Square) else ()
+        ids = {token.content: id_ for id_, token in tokenizer.get_added_tokens_decoder().items()}
+        self._media_ids = [ids[token] for token in (*placeholders.values(), *markers)]
+        self._query_ids: list[int] = []
+        self._query_spans: list[Span] = []
+        if (queries := manifest.queries) is not None:
+            for count in queries.counts:
+                tokens = (queries.opener, *[placeholders["image"]] * count, queries.closer)
+                self._query_ids += [ids[token] for token in tokens]
+                self._query_spans.append(Span((1, 1, count)))
+
+    def __call__(self, conversation: Conversation, template: str | None = None) -> Prompt:
+        manifest = self._manifest
+        if isinstance(conversation, RawPrompt):
+            items = self._placed(conversation)
+        else:
+            items = [item for turn in conversation for item in turn.media]
+        media = plan_media(manifest.media, items, manifest.row_width, manifest.limits.max_context)
+
+        def expand(index: int, token: str) -> str:
+            return prompt_text(manifest.media, media[index], token)
+
+        if isinstance(conversation, RawPrompt):
+            ids = self._template.encode_raw(self._without_markers(conversation.text), expand)
+        else:
+            ids = self._template.encode(conversation, expand, template)
+        token_ids = np.array(ids + self._query_ids, np.int32)
+        self._check_length(len(token_ids), media)
+        is_media = np.isin(token_ids, self._media_ids)
+        if is_media[: len(ids)].sum() != sum(item.tokens for item in media):
+            raise MMExportError("the prompt has an image's markers where there is no image")
+        merge_index = np.where(is_media, np.cumsum(is_media) - 1, TEXT_ROW)
+        query_rows = len(ids) + np.flatnonzero(is_media[len(ids) :])
+        merge_index[query_rows] = FIRST_QUERY_ROW - np.arange(len(query_rows))
+        spans = [Span(item.grid, self._time_step(item)) for item in media] + self._query_spans
+        positions = lay_out(manifest.positions.rule, is_media, spans)
+        return Prompt(token_ids, merge_index, positions, media)
+
+    def _placed(self, raw: RawPrompt) -> list[Media]:
+        check_kinds(self._manifest.media, raw.media)
+        kinds = self._template.kinds_in(raw.text)
+        given = {kind: [each for each in raw.media if kind_of(each) == kind] for kind in KINDS}
+        for kind, token in self._manifest.prompt.placeholders.items():
+            if kinds.count(kind) != len(given[kind]):
+                raise MMExportError(
+                    f"the prompt has {kinds.count(kind)} of {token}, and there are "
+                    f"{len(given[kind])} {kind} inputs: write it once for each, or send messages"
+                )
+        return [given[kind].pop(0) for kind in kinds]
+
+    def _without_markers(self, text: str) -> str:
+        """They come back with the image's rows."""
+        image = self._manifest.media.image
+        if not isinstance(image, Square) or not image.markers:
+            return text
+        token = self._manifest.prompt.placeholders["image"]
+        return text.replace(token.join(image.markers), token)
+
+    def _time_step(self, item: PlannedMedia) -> float:
+        video = self._manifest.media.video
+        if item.kind != "video" or video is None or video.positions_per_second is None:
+            return 1
+        return float(np.float32(video.positions_per_second) * np.float32(item.seconds_per_step))
+
+    def _check_length(self, length: int, media: Sequence[PlannedMedia]) -> None:
+        manifest, limit = self._manifest, self._manifest.limits.max_context
+        if length + manifest.writes_text <= limit:
+            return
+        remedy = "shorten the prompt"
+        if media and not isinstance(manifest.media.image, Square):
+            remedy = _REMEDIES[max(media, key=lambda item: item.tokens).kind]
+        if length + manifest.writes_text <= (most := manifest.ceilings.context):
+            remedy = f"rebuild with --max-context {min(1 << length.bit_length(), most)} or {remedy}"
+        answer = " with the answer" if manifest.writes_text else ""
+        raise MMExportError(
+            f"prompt has {length:,} tokens, this bundle holds {limit:,}{answer}: {remedy}"
+        )
+
+
+# Each rule gives a span's [axes, rows] offsets from its start, and the offset of what follows.
+
+
+def _sequential(span: Span) -> tuple[Array, int]:
+    rows = math.prod(span.grid)
+    return np.arange(rows)[None], rows
+
+
+def _shared(span: Span) -> tuple[Array, int]:
+    """All rows between the first and the last have one position."""
+    return np.array([[0, *[1] * (math.prod(span.grid) - 2), 2]]), 3
+
+
+def _grid(span: Span) -> tuple[Array, int]:
+    offsets = np.indices(span.grid).reshape(3, -1)
+    # Truncating the fp32 product is what makes times equal the source model's.
+    offsets[0] = offsets[0].astype(np.float32) * np.float32(span.time_step)
+    return offsets, int(offsets.max()) + 1
+
+
+def _centred(span: Span) -> tuple[Array, int]:
+    """Rows and columns lie around the start, so they can be negative."""
+    steps, rows, columns = span.grid
+    centre = np.array([[0], [(rows - 1) // 2], [(columns - 1) // 2]])
+    return np.indices(span.grid).reshape(3, -1) - centre, steps
+
+
+_RULES: dict[Rule, tuple[int, Callable[[Span], tuple[Array, int]]]] = {
+    "sequential": (1, _sequential),
+    "shared": (1, _shared),
+    "grid": (3, _grid),
+    "centred": (3, _centred),
+}
+
+
+def lay_out(rule: Rule, is_media: Array, spans: Sequence[Span]) -> Array:
+    """[axes, rows] positions of a prompt whose media rows are those of `spans`, in order."""
+    axes, offsets_of = _RULES[rule]
+    positions = np.empty((axes, len(is_media)), np.int64)
+    media_rows = np.flatnonzero(is_media)
+    row = position = media_seen = 0
+    for span in spans:
+        start = media_rows[media_seen]
+        positions[:, row:start] = position + np.arange(start - row)
+        position += start - row
+        offsets, advance = offsets_of(span)
+        row = start + offsets.shape[1]
+        positions[:, start:row] = position + offsets
+        position += advance
+        media_seen += offsets.shape[1]
+    positions[:, row:] = position + np.arange(len(is_media) - row)
+    return positions

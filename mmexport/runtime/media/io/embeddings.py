@@ -1,0 +1,99 @@
+"""Tower rows as `encode` writes them, and read back in place of the media."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import load, load_file, save
+
+from mmexport.runtime.bundle.preprocessing import (
+    KINDS,
+    Kind,
+)
+from mmexport.runtime.errors import MMExportError
+from mmexport.runtime.media.io.sources import Encoded, label_of, locate, unreadable
+from mmexport.runtime.utils import Array, replacing
+
+ROWS = "media_embeds"
+SUFFIX = ".safetensors"
+
+
+@dataclass(frozen=True, eq=False)
+class Embedded:
+    """One image, video or recording that has been through a tower."""
+
+    kind: Kind
+    label: str
+    rows: Array
+    grid_thw: tuple[int, ...] | None = None
+    tile_grid: tuple[int, ...] | None = None
+    seconds_per_step: float = 1
+
+
+def check_destination(path: Path) -> None:
+    """The suffix is how the file is known again, and keeps a slip from overwriting an input."""
+    if not holds_embeddings(path) or not path.absolute().parent.is_dir():
+        raise MMExportError(f"cannot write {path}: give a {SUFFIX} file in a folder that exists")
+
+
+def save_arrays(arrays: Mapping[str, Array], path: Path) -> None:
+    """An earlier file stays whole until the new one is."""
+    with replacing(path) as partial:
+        partial.write_bytes(save({name: np.ascontiguousarray(a) for name, a in arrays.items()}))
+
+
+def holds_embeddings(source: object) -> bool:
+    if isinstance(source, str | os.PathLike):
+        return os.fspath(source).lower().endswith(SUFFIX)
+    return isinstance(source, Mapping) and ROWS in source
+
+
+def load_embeddings(source: object, kind: Kind, where: str) -> list[Embedded]:
+    """Every item in a file or a dict. `kind` is for those that do not state theirs."""
+    label = label_of(source, "embeddings", where)
+    try:
+        stored = source if isinstance(source, Mapping) else _read(locate(source, "or dict"))
+        return _split({name: np.asarray(value) for name, value in stored.items()}, kind, label)
+    except Exception as error:  # of many types, for a dtype or a tensor that numpy cannot hold
+        raise unreadable(label, error) from error
+
+
+def _read(source: Encoded) -> dict[str, Array]:
+    return load(source) if isinstance(source, bytes) else load_file(source)
+
+
+def _split(arrays: Mapping[str, Array], kind: Kind, label: str) -> list[Embedded]:
+    if ROWS not in arrays or arrays[ROWS].ndim != 2:
+        raise ValueError(f"it has no {ROWS} of shape (rows, width)")
+    rows = arrays[ROWS].astype(np.float32)
+    if not np.isfinite(rows).all():
+        raise ValueError("it holds NaN or infinity")
+    counts = arrays.get("media_tokens", np.array([len(rows)])).astype(np.int64).reshape(-1)
+    if counts.sum() != len(rows) or counts.min() < 1:
+        raise ValueError(f"its {len(rows)} rows are not the {counts.tolist()} of media_tokens")
+
+    def column(name: str, width: int, dtype: type) -> list[tuple[int, ...] | None]:
+        if name not in arrays:
+            return [None] * len(counts)
+        if arrays[name].size != len(counts) * width:
+            raise ValueError(f"{name} does not describe the {len(counts)} items of media_tokens")
+        return list(map(tuple, arrays[name].astype(dtype).reshape(-1, width).tolist()))
+
+    items = []
+    for piece, code, grid, tiles, seconds in zip(
+        np.split(rows, np.cumsum(counts)[:-1]),
+        column("media_kinds", 1, int),
+        column("grid_thw", 3, int),
+        column("tile_grid", 2, int),
+        column("seconds_per_step", 1, float),
+        strict=True,
+    ):
+        if code and not 0 <= code[0] < len(KINDS):
+            raise ValueError(f"media_kinds holds {code[0]}, not 0, 1 or 2")
+        if seconds and not 0 <= seconds[0] < 1e6:
+            raise ValueError(f"seconds_per_step holds {seconds[0]}")
+        step = seconds[0] if seconds else 1
+        items.append(Embedded(KINDS[code[0]] if code else kind, label, piece, grid, tiles, step))
+    return items

@@ -1,0 +1,61 @@
+"""Resizing and normalising an image, to the very values that the source processors give."""
+
+from functools import cache
+
+import numpy as np
+from PIL import Image
+
+from mmexport.runtime.bundle.preprocessing import Pixels
+from mmexport.runtime.utils import Array, in_parallel, shares_of
+
+Size = tuple[int, int]  # width, height
+_STRIP = 256  # rows or columns, which stay in the processor's cache
+
+
+def resize(image: Image.Image, size: Size, pixels: Pixels) -> Image.Image:
+    """Pillow resizes along the rows and then along the columns, so each pass can be shared out."""
+    if image.size == size:
+        return image
+    if len(shares_of(2, size[0] * image.height)) == 1 or not _goes_by_rows_first(image.size, size):
+        return image.resize(size, pixels.resample)
+    for axis in (0, 1):
+        if image.size[axis] != size[axis]:
+            image = _resize_along(image, axis, size[axis], pixels.resample)
+    return image
+
+
+def _goes_by_rows_first(old: Size, new: Size) -> bool:
+    """In every version of Pillow. The other order rounds differently."""
+    return old[1] <= 100 * old[0] and old[1] - new[1] <= 2 * max(old[0] - new[0], 0)
+
+
+def _resize_along(image: Image.Image, axis: int, length: int, resample: int) -> Image.Image:
+    def pair(along: int, across: int) -> tuple[int, int]:
+        return (across, along) if axis else (along, across)
+
+    breadth = image.size[1 - axis]
+    result = Image.new(image.mode, pair(length, breadth), None)
+
+    def resize_share(share: range) -> None:
+        for start in share[::_STRIP]:
+            stop, corner = min(start + _STRIP, share.stop), pair(0, start)
+            part = image.crop((*corner, *pair(image.size[axis], stop)))
+            result.paste(part.resize(pair(length, stop - start), resample), corner)
+
+    in_parallel(resize_share, shares_of(breadth, length * breadth))
+    return result
+
+
+def normalise(image: Image.Image, pixels: Pixels, out: Array | None = None) -> Array:
+    """[3, height, width] fp32, by a table of each channel's 256 possible values."""
+    planes = np.empty((3, image.height, image.width), np.float32) if out is None else out
+    for plane, band, table in zip(planes, image.split(), _tables(pixels), strict=True):
+        table.take(np.asarray(band), out=plane, mode="wrap")  # "raise" would buffer the output
+    return planes
+
+
+@cache
+def _tables(pixels: Pixels) -> Array:
+    levels = (np.arange(256) * pixels.rescale).astype(np.float32)
+    mean, std = (np.array(each, np.float32)[:, None] for each in (pixels.mean, pixels.std))
+    return (levels - mean) / std

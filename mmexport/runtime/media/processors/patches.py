@@ -1,0 +1,125 @@
+"""Cuts an image, or one step of a video, into patches at its own resolution."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import product
+
+import numpy as np
+from PIL import Image
+
+from mmexport.runtime.bundle.preprocessing import Patches, RotaryAngles
+from mmexport.runtime.errors import MMExportError
+from mmexport.runtime.media.io.image import pixels_of
+from mmexport.runtime.media.processors.base import PlannedMedia, TowerInputs
+from mmexport.runtime.media.processors.image_ops import normalise, resize
+from mmexport.runtime.utils import in_parallel, shares_of
+
+MAX_ASPECT_RATIO = 200
+
+
+def token_grid(spec: Patches, width: int, height: int) -> tuple[int, int]:
+    """Rows and columns of tokens: the nearest to the image's size whose area is in bounds."""
+    if max(width, height) / min(width, height) > MAX_ASPECT_RATIO:
+        raise MMExportError(
+            f"an image is {width} x {height}, and this model takes aspect ratios up to "
+            f"{MAX_ASPECT_RATIO}: crop or pad it"
+        )
+    edge = spec.token_edge
+    rows, columns = round(height / edge), round(width / edge)
+    if rows * columns * edge**2 > spec.max_pixels:
+        shrink = math.sqrt(height * width / spec.max_pixels)
+        rows, columns = (max(math.floor(side / shrink / edge), 1) for side in (height, width))
+    elif rows * columns * edge**2 < spec.min_pixels:
+        grow = math.sqrt(spec.min_pixels / (height * width))
+        rows, columns = (math.ceil(side * grow / edge) for side in (height, width))
+    return rows, columns
+
+
+def limited_to(spec: Patches, tokens: int) -> Patches:
+    area = tokens * spec.token_edge**2
+    if area >= spec.max_pixels:
+        return spec
+    # A small image is rounded up from the minimum, which needs room below the maximum.
+    least = min(spec.min_pixels, area // 2)
+    return spec.model_copy(update={"max_pixels": area, "min_pixels": least})
+
+
+def max_tokens(spec: Patches) -> int:
+    """An upper bound for `token_grid`, whose rounding lets a thin image pass `max_pixels`."""
+    fewest, most = (area / spec.token_edge**2 for area in (spec.min_pixels, spec.max_pixels))
+    one_row = math.sqrt(most * MAX_ASPECT_RATIO)
+    grown = (math.sqrt(fewest * MAX_ASPECT_RATIO) + 1) * (math.sqrt(fewest / MAX_ASPECT_RATIO) + 1)
+    return math.ceil(max(most, one_row, grown))
+
+
+def max_windows(tokens: int, window: int) -> int:
+    """An upper bound. The thinnest grid has the most; rounding can double its aspect ratio."""
+    rows_and_columns = min(2 * math.sqrt(tokens * MAX_ASPECT_RATIO), tokens) + 1
+    padding = window - 1
+    return math.ceil((tokens + padding * rows_and_columns + padding**2) / window**2)
+
+
+def patch_inputs(spec: Patches, frames: Sequence[Image.Image]) -> TowerInputs:
+    """One item from resized frames. The last fills any that a patch still lacks."""
+    merge, patch = spec.merge_size, spec.patch_size
+    columns, rows = (side // spec.token_edge for side in frames[0].size)
+    # The patches of one token are consecutive.
+    patches = np.empty(
+        (rows, columns, merge, merge, 3, spec.frames_per_patch, patch, patch), np.float32
+    )
+    edge = spec.token_edge
+
+    def fill(share: range) -> None:
+        for row, (index, frame) in product(share, enumerate(frames)):
+            band = normalise(
+                frame.crop((0, row * edge, frame.width, (row + 1) * edge)), spec.pixels
+            )
+            cut = band.reshape(3, 1, merge, patch, columns, merge, patch)
+            stop = None if index == len(frames) - 1 else index + 1
+            patches[row, ..., index:stop, :, :] = cut.transpose(4, 2, 5, 0, 1, 3, 6)
+
+    in_parallel(fill, shares_of(rows, rows * columns * edge**2))
+    pixels = patches.reshape(1, rows * columns * merge**2, -1)
+    return {"pixels": pixels, **grid_inputs(spec, rows, columns)}
+
+
+def grid_inputs(spec: Patches, rows: int, columns: int) -> TowerInputs:
+    """All of an item's inputs that follow from its grid of tokens."""
+    merge = spec.merge_size
+    cells = np.indices((rows * merge, columns * merge)).reshape(2, rows, merge, columns, merge)
+    positions = cells.transpose(0, 1, 3, 2, 4).reshape(2, -1)
+    windows = window_inputs(rows, columns, spec.window, merge**2) if spec.window else {}
+    return {"angles": RotaryAngles(spec.rotary)(positions)[None], **windows}
+
+
+class PatchedImage(PlannedMedia):
+    def __init__(self, spec: Patches, image: Image.Image) -> None:
+        self._spec, self._image = spec, image
+        rows, columns = token_grid(spec, *image.size)
+        self.grid = (1, rows, columns)
+        self.resized_size = (columns * spec.token_edge, rows * spec.token_edge)
+
+    def content(self) -> Iterator[bytes]:
+        return pixels_of(self._image)
+
+    def tower_batches(self, most: int) -> Iterator[TowerInputs]:
+        spec = self._spec
+        yield patch_inputs(spec, [resize(self._image, self.resized_size, spec.pixels)])
+
+
+def window_inputs(rows: int, columns: int, window: int, patches_per_token: int) -> TowerInputs:
+    """Windows start at the top left. Those at the far edges are padded to the full size."""
+    down, across = math.ceil(rows / window), math.ceil(columns / window)
+    padded = np.full((down * window, across * window, patches_per_token), -1, np.int32)
+    count = rows * columns * patches_per_token
+    padded[:rows, :columns] = np.arange(count).reshape(rows, columns, -1)
+    members = padded.reshape(down, window, across, -1).swapaxes(1, 2).reshape(down * across, -1)
+    is_real = members >= 0
+    slots = np.empty(count, np.int32)
+    slots[members[is_real]] = np.flatnonzero(is_real)
+    return {
+        # Padding repeats a real patch, so its scores cannot outgrow a kernel's finite mask value.
+        "window_patches": np.where(is_real, members, members[:, :1]),
+        "window_mask": is_real,
+        "patch_slots": slots,
+    }

@@ -1,0 +1,1 @@
+"""Runs the tower and the decoder on their backends."""

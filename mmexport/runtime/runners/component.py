@@ -1,0 +1,177 @@
+"""Runs one component: loads its stages, binds tensors to them and runs them in order."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from mmexport.runtime.backends.base import Backend, Execution, LoadedStage, Memory, Tensor
+from mmexport.runtime.bundle.components import Component, Port, largest_shape, use_of
+from mmexport.runtime.bundle.contract import NEW_ROWS
+from mmexport.runtime.bundle.folder import Bundle
+from mmexport.runtime.runners.kv_cache import KVCache, Slots
+from mmexport.runtime.utils import Array
+
+Buffers = Callable[[Backend, Port], Tensor]
+
+
+@dataclass
+class Leg:
+    """Consecutive stages on one device."""
+
+    backend: Backend
+    executions: list[Execution] = field(default_factory=list)
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    arrivals: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # (ours, another device's)
+
+    def receive(self) -> None:
+        for ours, theirs in self.arrivals:
+            ours.fill(theirs)
+
+    def run(self) -> None:
+        for execution in self.executions:
+            execution.run()
+
+
+class Binding:
+    def __init__(
+        self, stages: Sequence[LoadedStage], profile: str, buffers: Buffers, captured: bool = False
+    ) -> None:
+        self._stages = stages
+        self._buffers = buffers
+        self._executions = [loaded.program.open(profile, captured) for loaded in stages]
+
+    def bind(
+        self, sizes: Mapping[str, int], given: Mapping[str, Tensor], slots: Slots | None = None
+    ) -> None:
+        """Every port gets its tensor in `given` or `slots`, or else one of the buffers."""
+        self.tensors = dict(given)  # each on the first device that uses it
+        self.legs: list[Leg] = []
+        self._slots = slots
+        self._new_rows: list[tuple[int, Tensor]] = []
+        for index, loaded in enumerate(self._stages):
+            if not self.legs or self.legs[-1].backend is not loaded.backend:
+                self.legs.append(Leg(loaded.backend))
+            leg = self.legs[-1]
+            leg.tensors |= slots.tensors(index) if slots else {}
+            for port in loaded.stage.inputs + loaded.stage.outputs:
+                if port.name not in leg.tensors:
+                    leg.tensors[port.name] = self._place(leg, port, sizes)
+                self.tensors.setdefault(port.name, leg.tensors[port.name])
+                if port.name.startswith(NEW_ROWS):
+                    self._new_rows.append((index, leg.tensors[port.name]))
+            self._executions[index].bind(leg.tensors)
+            leg.executions.append(self._executions[index])
+
+    def run(self, inputs: Mapping[str, Array | Tensor | ArrayLike]) -> Mapping[str, Tensor]:
+        """Returns every bound tensor by name. The next run overwrites them."""
+        for name, values in inputs.items():
+            self.tensors[name].fill(values)
+        for leg in self.legs:
+            leg.receive()
+            leg.run()
+        if self._new_rows:
+            self.append_rows(inputs["past_lengths"])  # type: ignore[arg-type]
+        return self.tensors
+
+    def append_rows(self, past_lengths: Array) -> None:
+        """Writes the cache for stages that cannot."""
+        for index, new_rows in self._new_rows:
+            assert self._slots is not None
+            self._slots.append(index, new_rows, past_lengths.tolist())
+
+    def inputs_of(self, index: int) -> dict[str, Array]:
+        """What a stage was last given. The cache holds that run's rows already."""
+        names = [port.name for port in self._stages[index].stage.inputs]
+        return {name: self.tensors[name].read() for name in names}
+
+    def _place(self, leg: Leg, port: Port, sizes: Mapping[str, int]) -> Tensor:
+        if port.updates:
+            return leg.tensors[port.updates]
+        known = self.tensors.get(port.name)
+        if known is not None and known.memory is leg.backend.memory:
+            return known
+        buffer = self._buffers(leg.backend, port)
+        tensor = buffer.front(known.shape if known else port.shape_at(sizes))
+        if known is not None:
+            leg.arrivals.append((tensor, known))
+        return tensor
+
+
+class Shaped(Protocol):
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+
+def axis_sizes(ports: Mapping[str, Port], arrays: Mapping[str, Shaped]) -> dict[str, int]:
+    return {
+        axis: size
+        for name, array in arrays.items()
+        for axis, size in zip(ports[name].shape, array.shape, strict=True)
+        if isinstance(axis, str)
+    }
+
+
+def _buffer(
+    component: Component, buffers: dict[tuple[Memory, str], Tensor], backend: Backend, port: Port
+) -> Tensor:
+    key = backend.memory, port.name
+    if key not in buffers:
+        shape = largest_shape(component, port)
+        buffers[key] = backend.memory.allocate(shape, backend.dtype_of(port))
+    return buffers[key]
+
+
+class Runner:
+    def __init__(self, bundle: Bundle, component: Component, backends: Sequence[Backend]) -> None:
+        """`backends` has one for each stage, or one for all of them."""
+        self.component = component
+        self.ports = component.ports
+        stages = backends[0].stages_of(component)
+        each = [*backends] * len(stages) if len(backends) == 1 else backends
+        self.stages = [
+            LoadedStage(stage, backend, backend.load(bundle, component, stage))
+            for stage, backend in zip(stages, each, strict=True)
+        ]
+        self.profiles = component.profiles_of(stages[0])
+        self.last_memory = each[-1].memory
+        self._buffers = partial(_buffer, component, {})
+        self._shared: dict[str, Binding] = {}
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """That of the activations."""
+        return self.stages[0].backend.dtype_of(self.ports["media_rows"])
+
+    def profiles_for(self, use: str) -> list[str]:
+        return [name for name in self.profiles if use_of(name) == use]
+
+    def profile_for(self, use: str, **sizes: int) -> str:
+        """The last that fits, which is the narrowest."""
+        first, *others = self.profiles_for(use)
+        for name in reversed(others):
+            bounds = self.profiles[name]
+            if all(bounds[axis].min <= size <= bounds[axis].max for axis, size in sizes.items()):
+                return name
+        return first
+
+    def open_shared(self, use: str) -> None:
+        """Now, and not when a request first needs it."""
+        for name in self.profiles_for(use):
+            self.binding(name)
+
+    def binding(self, profile: str) -> Binding:
+        """The profile's one binding for tensors that change from run to run."""
+        if profile not in self._shared:
+            self._shared[profile] = Binding(self.stages, profile, self._buffers)
+        return self._shared[profile]
+
+    def binding_to_capture(self, profile: str) -> Binding:
+        return Binding(self.stages, profile, self._buffers, captured=True)
+
+    def new_cache(self, slots: int) -> KVCache:
+        windows = next(iter(self.component.profiles.values()))["window"]
+        return KVCache(self.stages, slots, windows)

@@ -1,0 +1,271 @@
+"""Runs the decoder over its KV cache: prefill for one sequence, and decode for a batch."""
+
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from mmexport.runtime.backends.base import HOST, Tensor, Work
+from mmexport.runtime.bundle.contract import DECODE, PREFILL, TEXT_ROW
+from mmexport.runtime.bundle.manifest import Manifest
+from mmexport.runtime.bundle.preprocessing import RotaryAngles
+from mmexport.runtime.errors import non_finite_error
+from mmexport.runtime.inputs.prompt import Prompt
+from mmexport.runtime.runners.component import Binding, Leg, Runner
+from mmexport.runtime.runners.kv_cache import Place, Slots
+from mmexport.runtime.runners.prefill import expert_runs, run_chunks
+from mmexport.runtime.utils import Array
+
+RESULTS = ("top_logits", "top_ids", "log_sum_exp", "finite")
+
+Mirrored = list[tuple[Tensor, Array]]
+
+_STEP_INPUTS = ("token_ids", "merge_index", "angles", "past_lengths")
+
+
+def _queue(leg: Leg, uploads: Mirrored, downloads: Mirrored) -> None:
+    memory = leg.backend.memory
+    for tensor, mirror in uploads:
+        memory.upload(tensor, mirror)
+    leg.run()
+    for tensor, mirror in downloads:
+        memory.download(mirror, tensor)
+
+
+class DecodeStep:
+    """Fill `inputs`, call `run`, and read `results`: all are host arrays that never move."""
+
+    def __init__(
+        self,
+        runner: Runner,
+        profile: str,
+        batch: int,
+        slots: Slots,
+        inputs: Iterable[str],
+        given: Mapping[str, Tensor],
+    ) -> None:
+        self.binding = binding = runner.binding_to_capture(profile)
+        binding.bind({"batch": batch, "sequence": 1, "media": 1}, given, slots)
+        self._memory = runner.last_memory
+        self.inputs, self.results = self._mirrors(inputs), self._mirrors(RESULTS)
+        self._works: list[Work] = [
+            partial(_queue, leg, self._on(leg, self.inputs), self._on(leg, self.results))
+            for leg in binding.legs
+        ]
+        self._launches: list[Work] | None = None
+
+    def run(self) -> None:
+        if self._launches is None:
+            self._launches = self._capture()
+        for leg, launch in zip(self.binding.legs, self._launches, strict=True):
+            leg.receive()
+            launch()
+        self.binding.append_rows(self.inputs["past_lengths"])
+        self._memory.synchronize()
+
+    def _capture(self) -> list[Work]:
+        """A first run does set-up that cannot be captured. Repeating a step changes nothing."""
+        legs, launches = self.binding.legs, []
+        capturable = [all(each.is_capturable() for each in leg.executions) for leg in legs]
+        if not any(capturable):
+            return self._works
+        for leg, work, is_capturable in zip(legs, self._works, capturable, strict=True):
+            leg.receive()
+            work()  # on every leg, since a later one writes its cache where an earlier one says
+            leg.backend.memory.synchronize()
+            launches.append(leg.backend.capture(work) if is_capturable else work)
+        return launches
+
+    def _mirrors(self, names: Iterable[str]) -> dict[str, Array]:
+        tensors = self.binding.tensors
+        return {name: tensors[name].memory.mirror(tensors[name]) for name in names}
+
+    def _on(self, leg: Leg, mirrors: Mapping[str, Array]) -> Mirrored:
+        pairs = ((self.binding.tensors[name], mirror) for name, mirror in mirrors.items())
+        return [(tensor, mirror) for tensor, mirror in pairs if tensor.memory is leg.backend.memory]
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """One row's next-token scores, after the repetition penalty."""
+
+    top_logits: Array  # descending
+    top_ids: Array
+    log_sum_exp: float
+    finite: bool
+    _logits: Tensor
+    _row: int
+
+    def logits(self) -> Array:
+        """The whole vocabulary, fetched from the device. Valid until the decoder runs again."""
+        return self._logits[self._row].read()
+
+
+@dataclass
+class _Slot:
+    length: int
+    next_position: int
+    penalty: float
+
+
+def _predictions(results: Sequence[Array], logits: Tensor) -> list[Prediction]:
+    top_logits, top_ids, totals, finite = results
+    return [
+        Prediction(top_logits[row], top_ids[row], total, is_finite, logits, row)
+        for row, (total, is_finite) in enumerate(zip(totals.tolist(), finite.tolist(), strict=True))
+    ]
+
+
+class DecoderRunner:
+    """Sequences occupy slots 0..n-1 with no gaps, so that one binding decodes them all.
+
+    A GPU compiles and captures each shape, so its batches are padded to a power of two. A padded
+    row computes on a free slot, and writes only the row that the slot's next user writes first.
+    """
+
+    last_binding: Binding
+
+    def __init__(
+        self, manifest: Manifest, runner: Runner, media_runner: Runner | None = None
+    ) -> None:
+        self.runner = runner
+        self._media_runner = media_runner
+        self._angles = RotaryAngles(manifest.positions.rotary)
+        self._max_context = manifest.limits.max_context
+        self._slots: list[_Slot] = []
+        self._steps: dict[tuple[int, int], DecodeStep] = {}  # by batch size and window
+        self._max_batch = manifest.limits.max_batch
+        self._unfinished: dict[int, int] = {}  # the rows so far of a slot that is being prefilled
+        self.cache = runner.new_cache(manifest.limits.max_batch)
+        penalties = runner.ports["penalties"].shape_at({"batch": manifest.limits.max_batch})
+        self._penalties = runner.last_memory.allocate(penalties, np.float32)
+        self._penalties.fill(1)
+
+    def prepare(self) -> None:
+        """Compiles and captures all that requests could need. No slot may be in use."""
+        for runner in filter(None, (self.runner, self._media_runner)):
+            runner.open_shared(PREFILL)
+        for batch in sorted({self._padded(count + 1) for count in range(self._max_batch)}):
+            for length in self.cache.lengths():
+                step = self._step_for(batch, length)
+                self._fill(step, [0] * batch, [0] * batch, [0] * batch)
+                step.run()
+
+    def prefill(self, prompt: Prompt, media: Tensor | None, penalty: float = 1.0) -> Prediction:
+        """Run a prompt, which takes the next free slot if this returns."""
+        return next(filter(None, self.prefill_chunks(prompt, media, penalty, 0)))
+
+    def prefill_chunks(
+        self, prompt: Prompt, media: Tensor | None, penalty: float, start: int
+    ) -> Generator[Prediction | None, None, None]:
+        """Yields None after each chunk but the last, when other slots may decode or be released.
+
+        The next free slot must hold the first `start` rows already.
+        """
+        slot, left = len(self._slots), len(prompt) - start
+        penalties = np.ones(self._penalties.shape[1], np.float32)
+        penalties[prompt.token_ids] = penalty
+        # Through a buffer of the runner's: a row of ours need not have TensorRT's alignment.
+        constants = {"penalties": penalties[None]}
+        try:
+            for runner, rows in self._runs(prompt, start):
+                place = self.cache, slot
+                for tensors in run_chunks(
+                    runner, prompt, rows, self._angles, place, media, constants
+                ):
+                    if left := left - tensors["merge_index"].shape[1]:
+                        # Checked each time, so that a prefill that is abandoned leaves no NaN.
+                        if not tensors["finite"].read().all():
+                            raise non_finite_error(runner.component.name)
+                        self._unfinished[slot] = len(prompt) - left
+                        yield None
+            results = self.runner.last_memory.read(*(tensors[name] for name in RESULTS))
+        except (Exception, KeyboardInterrupt):
+            self.cache.wipe(slot)
+            raise
+        except GeneratorExit:
+            if self._pads:  # a padded row may have left NaN where the next chunk was to go
+                self.cache.wipe(slot)
+            raise
+        finally:
+            self._unfinished.pop(slot, None)
+        if (free := len(self._slots)) < slot:
+            self.cache.fill(free, 0, Place(self.cache, slot), len(prompt))
+            if not results[-1].all():
+                self.cache.wipe(slot)
+        self.last_binding = self.runner.binding(PREFILL)
+        self._penalties[free].fill(tensors["penalties"])
+        self._slots.append(_Slot(len(prompt), int(prompt.positions.max()) + 1, penalty))
+        yield _predictions(results, tensors["logits"])[0]
+
+    def can_start_at(self, prompt: Prompt, row: int) -> bool:
+        """The last row must be computed, and no row alone that would otherwise have company."""
+        runs = (run for _, run in self._runs(prompt, 0))
+        return row < len(prompt) and not any(run.start < row == run.stop - 1 for run in runs)
+
+    def decode(self, token_ids: Sequence[int]) -> list[Prediction]:
+        """Append one token to every slot."""
+        slots = self._slots
+        for index, (slot, token_id) in enumerate(zip(slots, token_ids, strict=True)):
+            if slot.length >= self._max_context:  # TensorRT would drop the row silently
+                raise ValueError(f"slot {index} already holds {slot.length} rows")
+            if slot.penalty != 1:
+                self._penalties[index][token_id].fill(slot.penalty)
+        spare = range(len(slots), self._padded(len(slots)))
+        lengths = [slot.length for slot in slots] + [self._unfinished.get(n, 0) for n in spare]
+        step, zeros = self._step_for(len(lengths), max(lengths)), [0] * len(spare)
+        positions = [slot.next_position for slot in slots]
+        self._fill(step, [*token_ids, *zeros], positions + zeros, lengths)
+        step.run()
+        for slot in slots:
+            slot.length += 1
+            slot.next_position += 1
+        self.last_binding = step.binding
+        results = [array[: len(slots)].copy() for array in step.results.values()]
+        return _predictions(results, step.binding.tensors["logits"])
+
+    def release(self, slot: int, tainted: bool = False) -> None:
+        """Free a slot; the last one moves into the gap. `tainted` means it may hold NaNs."""
+        moved, last = self._slots.pop(), len(self._slots)
+        if slot != last:
+            self._slots[slot] = moved
+        if tainted:
+            self.cache.wipe(slot)
+        if slot != last:
+            self._penalties[slot].fill(self._penalties[last])
+            self.cache.fill(slot, 0, Place(self.cache, last), moved.length)
+
+    def _runs(self, prompt: Prompt, start: int) -> list[tuple[Runner, range]]:
+        """Attention is causal, so cutting a prompt where its weights change is exact."""
+        if (other := self._media_runner) is None:
+            return [(self.runner, range(start, len(prompt)))]
+        return [
+            (other if is_media else self.runner, range(max(run.start, start), run.stop))
+            for is_media, run in expert_runs(prompt)
+        ]
+
+    @property
+    def _pads(self) -> bool:
+        return self.runner.last_memory is not HOST
+
+    def _padded(self, batch: int) -> int:
+        return min(1 << (batch - 1).bit_length(), self._max_batch) if self._pads else batch
+
+    def _step_for(self, batch: int, longest: int) -> DecodeStep:
+        key = batch, window = batch, self.cache.window(longest)
+        if key not in self._steps:
+            profile = self.runner.profile_for(DECODE, batch=batch, window=window)
+            slots = self.cache.slots(0, batch, longest)
+            given = {"penalties": self._penalties.rows(0, batch)}
+            self._steps[key] = DecodeStep(self.runner, profile, batch, slots, _STEP_INPUTS, given)
+        return self._steps[key]
+
+    def _fill(
+        self, step: DecodeStep, token_ids: list[int], positions: list[int], lengths: list[int]
+    ) -> None:
+        inputs = step.inputs
+        inputs["token_ids"][:, 0] = token_ids
+        inputs["merge_index"].fill(TEXT_ROW)
+        inputs["angles"][:, 0] = self._angles.of_text(positions)
+        inputs["past_lengths"][:] = lengths

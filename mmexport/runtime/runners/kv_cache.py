@@ -1,0 +1,116 @@
+"""The KV cache: one slot for each sequence, allocated once and updated in place."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from mmexport.runtime.backends.base import Corner, LoadedStage, Tensor
+from mmexport.runtime.bundle.components import Range
+from mmexport.runtime.bundle.contract import CACHE_ROWS
+
+
+class _StageCache:
+    """One stage's layers, in that stage's memory."""
+
+    def __init__(self, loaded: LoadedStage, slots: int, context: int) -> None:
+        self._memory = memory = loaded.backend.memory
+        self._ports = ports = loaded.stage.cache_ports
+        shape = ports[0].shape_at({"batch": slots, "context": context})
+        _, self._heads, _, self._dim = shape
+        self._whole = memory.allocate((len(ports), *shape), loaded.backend.dtype_of(ports[0]))
+        # Seen so, some rows of one slot are a box: one copy serves every layer and head.
+        self._planes = self._whole.front((len(ports), slots * self._heads, context * self._dim))
+        self.row_bytes = self._whole.nbytes // (slots * context)
+        self.row_numbers = None
+        if CACHE_ROWS in loaded.stage.ports:
+            self.row_numbers = memory.allocate((context,), np.int32)
+            self.row_numbers.fill(np.arange(context))
+
+    def tensors(self, first: int, count: int, window: int) -> dict[str, Tensor]:
+        layers = enumerate(self._ports)
+        tensors = {port.name: self._whole[index].rows(first, count) for index, port in layers}
+        if self.row_numbers is not None:
+            tensors[CACHE_ROWS] = self.row_numbers.rows(0, window)
+        return tensors
+
+    def append(self, new_rows: Tensor, first: int, lengths: Sequence[int]) -> None:
+        planes, batch, heads, rows, dim = new_rows.shape
+        source = new_rows.front((planes, batch * heads, rows * dim))
+        for index, length in enumerate(lengths):
+            destination = self.corner(first + index, length)
+            self._memory.copy_box(destination, Corner(source, index * heads, 0), heads, rows * dim)
+
+    def fill(self, slot: int, row: int, source: Corner, length: int) -> None:
+        self._memory.copy_box(self.corner(slot, row), source, self._heads, length * self._dim)
+
+    def wipe(self, slot: int) -> None:
+        for index in range(len(self._ports)):
+            self._memory.zero(self._whole[index][slot])
+
+    def corner(self, slot: int, row: int) -> Corner:
+        return Corner(self._planes, slot * self._heads, row * self._dim)
+
+
+@dataclass(frozen=True)
+class Slots:
+    """Consecutive slots. `stage` is a stage's index."""
+
+    _stages: Sequence[_StageCache]
+    _first: int
+    _count: int
+    _window: int
+
+    def tensors(self, stage: int) -> dict[str, Tensor]:
+        """By port name."""
+        return self._stages[stage].tensors(self._first, self._count, self._window)
+
+    def append(self, stage: int, new_rows: Tensor, lengths: Sequence[int]) -> None:
+        """`new_rows` is [layer x 2, slot, head, row, dim], and each slot has its own length."""
+        self._stages[stage].append(new_rows, self._first, lengths)
+
+
+class KVCache:
+    def __init__(self, stages: Sequence[LoadedStage], slots: int, windows: Range) -> None:
+        """The largest of `windows` is the whole cache."""
+        self._loaded = stages
+        self._stages = [_StageCache(loaded, slots, windows.max) for loaded in stages]
+        self.row_bytes = sum(stage.row_bytes for stage in self._stages)
+        self._least = windows.max if self._stages[0].row_numbers is None else windows.min
+        self._most = windows.max
+        self._is_updated_in_place = any(port.updates for port in stages[0].stage.outputs)
+
+    def window(self, past: int, new: int = 1) -> int:
+        """How many rows a run reads, when it adds `new` rows to a slot that holds `past`.
+
+        Powers of two keep the number of shapes small.
+        """
+        length = past + new if self._is_updated_in_place else past
+        return min(max(1 << (length - 1).bit_length(), self._least), self._most)
+
+    def lengths(self) -> list[int]:
+        """For each window, the most rows that a slot holds when it decodes in it."""
+        return list({self.window(past): past for past in range(self._most)}.values())
+
+    def slots(self, first: int, count: int, past: int, new: int = 1) -> Slots:
+        return Slots(self._stages, first, count, self.window(past, new))
+
+    def like(self, slots: int, rows: int) -> "KVCache":
+        """Another on the same devices."""
+        return KVCache(self._loaded, slots, Range(min=rows, opt=rows, max=rows))
+
+    def fill(self, slot: int, row: int, source: "Place", length: int) -> None:
+        for ours, theirs in zip(self._stages, source.cache._stages, strict=True):
+            ours.fill(slot, row, theirs.corner(source.slot, source.row), length)
+
+    def wipe(self, slot: int) -> None:
+        """Stale rows are masked, but a masked NaN still leaks through attention."""
+        for stage in self._stages:
+            stage.wipe(slot)
+
+
+class Place(NamedTuple):
+    cache: KVCache
+    slot: int
+    row: int = 0

@@ -1,0 +1,231 @@
+"""Probes: a few stored calls of a component, which a backend must reproduce to be trusted."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import load_file, save
+
+from mmexport.runtime import __version__
+from mmexport.runtime.backends.base import Backend
+from mmexport.runtime.bundle.components import Component, use_of
+from mmexport.runtime.bundle.contract import DECODE, MARGIN
+from mmexport.runtime.bundle.folder import Bundle
+from mmexport.runtime.disk_cache import Memo
+from mmexport.runtime.errors import MMExportError
+from mmexport.runtime.runners.component import Binding, Runner, axis_sizes
+from mmexport.runtime.runners.decoder import DecodeStep
+from mmexport.runtime.runners.kv_cache import KVCache
+from mmexport.runtime.runners.tolerances import (
+    Check,
+    Verdict,
+    judge,
+    relative_error,
+    row_errors,
+    ties_explain,
+    tolerance_for,
+)
+from mmexport.runtime.utils import Array, stamp_of
+
+_KERNEL_ALLOWANCE = 2  # torch's imitation of ONNX Runtime's integer kernels leaves out the head
+
+
+@dataclass(frozen=True)
+class Call:
+    """The calls of a probe share one cache slot."""
+
+    profile: str
+    arrays: dict[str, Array] = field(default_factory=dict)  # inputs and outputs, by port name
+    axes: dict[str, int] = field(default_factory=dict)  # sizes that no input shows
+    # The last row after each layer, by the name of the port where a stage would end there.
+    between: dict[str, Array] = field(default_factory=dict)
+
+
+def save_probe(path: Path, calls: Sequence[Call]) -> None:
+    arrays = {
+        f"{index}/{call.profile}/{part}/{name}": np.ascontiguousarray(values)
+        for index, call in enumerate(calls)
+        for part in ("arrays", "axes", "between")
+        for name, values in getattr(call, part).items()
+    }
+    path.write_bytes(save(arrays))
+
+
+def load_probe(path: Path) -> list[Call]:
+    calls: dict[int, Call] = {}
+    try:
+        for key, array in load_file(path).items():
+            index, profile, part, name = key.split("/")
+            call = calls.setdefault(int(index), Call(profile))
+            getattr(call, part)[name] = array.item() if part == "axes" else array
+    except (SafetensorError, ValueError) as error:
+        raise MMExportError(f"{path} is damaged ({error}): rebuild the bundle") from error
+    return [calls[index] for index in sorted(calls)]
+
+
+def play(runner: Runner, calls: Sequence[Call], cache: KVCache | None = None) -> Iterator[Binding]:
+    """Yields each call once it has run, as a request would run it. A cache may be lent."""
+    component = runner.component
+    if cache is None and component.cache_ports:
+        cache = runner.new_cache(1)
+    for call in calls:
+        inputs = {
+            port.name: call.arrays[port.name] for port in component.inputs if not port.is_cache
+        }
+        sizes = call.axes | axis_sizes(runner.ports, inputs)
+        past = inputs["past_lengths"].item() if cache else 0
+        if cache and use_of(call.profile) == DECODE:
+            least = runner.profiles[call.profile]["window"].min
+            step = DecodeStep(
+                runner, call.profile, 1, cache.slots(0, 1, max(past, least - 1)), inputs, {}
+            )
+            for name, values in inputs.items():
+                step.inputs[name][...] = values
+            step.run()
+            yield step.binding
+        else:
+            rows = {"sequence": sizes["sequence"]} if cache else {}
+            binding = runner.binding(runner.profile_for(call.profile, **rows))
+            binding.bind(sizes, {}, cache.slots(0, 1, past, sizes["sequence"]) if cache else None)
+            binding.run(inputs)
+            yield binding
+
+
+def outputs_of(runner: Runner, binding: Binding) -> dict[str, Array]:
+    names = [port.name for port in runner.component.outputs if not port.is_cache]
+    return {name: binding.tensors[name].read() for name in names}
+
+
+def tolerance_of(*runners: Runner) -> float:
+    """For a result that passed through all of `runners`."""
+    rounding_error = sum(runner.component.export.rounding_error for runner in runners)
+    return tolerance_for(runners[-1].dtype.name, rounding_error, sum(map(_input_error, runners)))
+
+
+def _input_error(runner: Runner) -> float:
+    if (quantization := runner.component.export.quantization) is None:
+        return 0
+    rounds_all = runner.stages[0].backend.rounds_inputs
+    return _KERNEL_ALLOWANCE * quantization.kernel_error if rounds_all else quantization.input_error
+
+
+def replay(runner: Runner, bundle: Bundle, subject: str, cache: KVCache | None = None) -> Check:
+    """A failure names the first call that differs, and the stage where that begins."""
+    calls = [
+        replace(call, profile=name)  # each profile has kernels of its own
+        for call in load_probe(bundle.file(runner.component.probe))
+        for name in (runner.profiles_for(DECODE) if call.profile == DECODE else [call.profile])
+    ]
+    tolerance = tolerance_of(runner)
+    worst, failure, played = 0.0, None, []
+    for call, binding in zip(calls, play(runner, calls, cache), strict=True):
+        played.append(outputs := outputs_of(runner, binding))
+        for name, error in output_errors(outputs, call.arrays).items():
+            worst = max(worst, error)
+            if failure is None and (check := judge(subject, error, tolerance)).failed:
+                index = _first_to_differ(runner, binding, call.between, tolerance)
+                origin = f", from {runner.stages[index].stage.name} on" * (len(runner.stages) > 1)
+                detail = f"{name} in {call.profile}{origin}: {check.detail}"
+                detail = "; ".join(filter(None, [detail, runner.stages[index].backend.remedy]))
+                failure = replace(check, detail=detail, inputs=binding.inputs_of(index))
+    # Rounded inputs move a router's scores as much as the coarsest dtype does.
+    coarseness = "bfloat16" if _input_error(runner) else runner.dtype.name
+    if failure and not _is_near_tie(played, calls, coarseness, tolerance):
+        return failure
+    check = judge(subject, worst, tolerance)
+    if failure:
+        return Check(subject, Verdict.NEAR_TIE, f"{check.detail}, in rows where experts nearly tie")
+    return check
+
+
+def _first_to_differ(
+    runner: Runner, binding: Binding, between: Mapping[str, Array], tolerance: float
+) -> int:
+    for index, loaded in enumerate(runner.stages):
+        for port in loaded.stage.outputs:
+            if port.name in between:
+                last_row = binding.tensors[port.name].read()[:, -1]
+                if relative_error(last_row, between[port.name]) > tolerance:
+                    return index
+    return len(runner.stages) - 1
+
+
+def _is_near_tie(
+    played: Sequence[dict[str, Array]], calls: Sequence[Call], dtype: str, tolerance: float
+) -> bool:
+    if MARGIN not in calls[0].arrays:
+        return False
+    margins = np.concatenate([call.arrays[MARGIN][0] for call in calls])
+    return ties_explain(state_errors(played, calls), margins, dtype, tolerance)
+
+
+def state_errors(played: Sequence[dict[str, Array]], calls: Sequence[Call]) -> Array:
+    """The error of each row of a routed stage's calls."""
+    errors = []
+    for outputs, call in zip(played, calls, strict=True):
+        by_row = (name for name, array in outputs.items() if array.ndim == 3)
+        errors += [np.max([row_errors(outputs[n], call.arrays[n])[0] for n in by_row], axis=0)]
+    return np.concatenate(errors)
+
+
+def output_errors(outputs: dict[str, Array], expected: dict[str, Array]) -> dict[str, float]:
+    errors = {
+        name: relative_error(actual, expected[name])
+        for name, actual in outputs.items()
+        if name != MARGIN
+    }
+    if (logits := expected.get("logits")) is not None:
+        # Near-equal logits may swap places, so ids are judged by the logits that they point at.
+        picked = np.take_along_axis(logits, outputs["top_ids"] % logits.shape[1], axis=1)
+        # These can be near zero by chance, so they are held to the scale of all the logits.
+        scale = float(logits.std())
+        for name, actual, wanted in (
+            ("top_ids", picked, expected["top_logits"]),
+            ("top_logits", outputs["top_logits"], expected["top_logits"]),
+            ("log_sum_exp", outputs["log_sum_exp"], expected["log_sum_exp"]),
+        ):
+            errors[name] = relative_error(actual, wanted, scale * wanted.size**0.5)
+    return errors
+
+
+def prove(runner: Runner, bundle: Bundle, cache: KVCache | None = None) -> None:
+    subject = f"{runner.component.name} probe"
+    backends = [loaded.backend for loaded in runner.stages]
+    check = cached_check(
+        bundle, runner.component, backends, subject, lambda: replay(runner, bundle, subject, cache)
+    )
+    if check.failed:
+        raise MMExportError(
+            f"this bundle gives wrong results on this GPU, so it will not answer: {check}"
+        )
+
+
+def cached_check(
+    bundle: Bundle,
+    component: Component,
+    backends: Sequence[Backend],
+    subject: str,
+    run_check: Callable[[], Check],
+) -> Check:
+    stages = backends[0].stages_of(component)
+    small = [component.probe, *(stage.graph for stage in stages)]
+    large = [component.weights, *(name for stage in stages for name in stage.files[1:])]
+    memo = Memo(
+        "proofs",
+        __version__,
+        [backend.identity for backend in backends],
+        (component.profiles, component.export, stages),
+        [hashlib.sha256(bundle.file(name).read_bytes()).digest() for name in small],
+        # Engines hold their own weights, so a device may have dropped that file.
+        [stamp_of(path) for name in large if (path := bundle.folder / name).exists()],
+    )
+    verdict, _, detail = memo.read().decode(errors="replace").partition("\n")
+    if verdict in (Verdict.PASSED, Verdict.NEAR_TIE):
+        return Check(subject, Verdict(verdict), f"{detail}; checked before, and unchanged")
+    check = run_check()
+    if not check.failed:
+        memo.write(f"{check.verdict}\n{check.detail}".encode())
+    return check

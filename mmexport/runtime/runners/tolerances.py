@@ -1,0 +1,79 @@
+"""Deciding whether two results agree."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mmexport.runtime.enums import Choice
+from mmexport.runtime.utils import Array
+
+# The largest relative error of any row, by the dtype that did the computing.
+LEAST_TOLERANCES = {"float32": 1e-3, "float16": 1e-2, "bfloat16": 5e-2}
+# A model that rounding disturbs more gets this multiple of what torch showed in the same dtype...
+ROUNDING_MARGIN = 4
+# ...and a quantised one this multiple of what rounding its matmuls' inputs did in torch...
+INPUT_MARGIN = 3
+# ...but never so much that unrelated numbers, whose error is 1 or more, could pass.
+GREATEST_TOLERANCE = 0.5
+# Routing scores, which lie between 0 and 1, can swap places when they are this close.
+TIE_MARGINS = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
+
+
+class Verdict(Choice):
+    PASSED = "passed"
+    NEAR_TIE = "near tie"
+    FAILED = "FAILED"
+    NOT_EXECUTED = "not executed"
+
+
+@dataclass(frozen=True)
+class Check:
+    subject: str
+    verdict: Verdict
+    detail: str
+    inputs: dict[str, Array] | None = None  # what reproduces a failure
+
+    @property
+    def failed(self) -> bool:
+        return self.verdict == Verdict.FAILED
+
+    def __str__(self) -> str:
+        return f"{self.subject}: {self.verdict} ({self.detail})"
+
+
+def tolerance_for(dtype: str, rounding_error: float, input_error: float = 0) -> float:
+    measured = 0 if dtype == "float32" else ROUNDING_MARGIN * rounding_error
+    measured += INPUT_MARGIN * input_error
+    return min(max(LEAST_TOLERANCES[dtype], measured), GREATEST_TOLERANCE)
+
+
+def row_errors(actual: Array, expected: Array, least_length: float = 0) -> Array:
+    """Each row's distance over its length. Unlike a cosine, it sees a lost scale factor."""
+    actual, expected = actual.astype(np.float64), expected.astype(np.float64)
+    if actual.shape != expected.shape or not np.isfinite([actual, expected]).all():
+        return np.full(expected.shape[:-1], np.inf)
+    lengths = np.linalg.norm(expected, axis=-1)
+    # A row that is nearly zero is held to the typical length, not to its own.
+    lengths = np.maximum(lengths, max(float(np.median(lengths)), least_length, 1e-12))
+    return np.asarray(np.linalg.norm(actual - expected, axis=-1) / lengths)
+
+
+def relative_error(actual: Array, expected: Array, least_length: float = 0) -> float:
+    return float(row_errors(actual, expected, least_length).max())
+
+
+def ties_explain(errors: Array, margins: Array, dtype: str, tolerance: float) -> bool:
+    """Whether the rows beyond `tolerance` can be put down to a router picking another expert.
+
+    That needs a near tie in the row or before it. It can move a row any distance, and later rows
+    through attention, but unlike a fault it leaves a good share of them close.
+    """
+    follows_tie = np.minimum.accumulate(margins) < TIE_MARGINS[dtype]
+    is_excused = np.isfinite(errors) & (follows_tie | (errors <= tolerance))
+    is_close = errors <= max(tolerance, *LEAST_TOLERANCES.values())
+    return bool(is_excused.all() and is_close.mean() >= 1 / 3)
+
+
+def judge(subject: str, error: float, tolerance: float) -> Check:
+    verdict = Verdict.PASSED if error <= tolerance else Verdict.FAILED
+    return Check(subject, verdict, f"relative error {error:.1e}, tolerance {tolerance:.1e}")

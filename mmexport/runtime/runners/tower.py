@@ -1,0 +1,91 @@
+"""Running the tower. Its rows stay on the device, where the decoder reads them."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+from mmexport.runtime.backends.base import HOST, Backend, Tensor
+from mmexport.runtime.bundle.components import Component, has_few_shapes, largest_sizes
+from mmexport.runtime.bundle.contract import PROFILE
+from mmexport.runtime.errors import MMExportError, non_finite_error
+from mmexport.runtime.media.processors.base import PlannedMedia, TowerInputs
+from mmexport.runtime.media.processors.registry import Precomputed
+from mmexport.runtime.runners.component import Runner, axis_sizes
+
+
+def layer_rows(tower: Component, item: PlannedMedia, inputs: TowerInputs) -> int:
+    """The rows that the tower's layers have for each item of these inputs."""
+    rows, sizes = tower.dimensions.rows, item.axes | axis_sizes(tower.ports, inputs)
+    return sizes[rows] if isinstance(rows, str) else rows
+
+
+class TowerRunner:
+    def __init__(self, component: Component, load: Callable[[], Runner], reader: Backend) -> None:
+        """The rows end up in the `reader`'s memory, which need not be the tower's."""
+        self._reader = reader
+        self._output = component.ports["media_rows"]
+        self._profile = component.profiles[PROFILE]
+        self.max_items = self._profile["items"].max
+        self._load = load
+
+    @cached_property
+    def runner(self) -> Runner:
+        """Loaded on first use, since text and embeddings need no tower."""
+        return self._load()
+
+    def prepare(self) -> None:
+        """Runs each of a few shapes once on a GPU, so that no request waits for its kernels."""
+        binding, memory = self.runner.binding(PROFILE), self.runner.last_memory
+        if memory is not HOST and has_few_shapes(self._profile):
+            for items in range(1, self.max_items + 1):
+                binding.bind(largest_sizes(self._profile) | {"items": items}, {})
+                binding.run({})
+            memory.synchronize()
+
+    def encode(self, media: Sequence[PlannedMedia], require_finite: bool = True) -> Tensor | None:
+        """A new [rows, hidden] for all the media in order. Each runs alone, so none can leak."""
+        if not media:
+            return None
+        self.check_sizes(media)
+        rows, start = self.new_rows(media), 0
+        for item in media:
+            own, done = rows.rows(start, item.tokens), 0
+            if isinstance(item, Precomputed):
+                own.fill(item.rows)
+            for inputs in item.tower_batches(self.max_items):
+                done = self.run(item, inputs, own, done, require_finite)
+            start += item.tokens
+        return rows
+
+    def new_rows(self, media: Sequence[PlannedMedia]) -> Tensor:
+        shape = (sum(item.tokens for item in media), int(self._output.shape[-1]))
+        return self._reader.memory.recycle(shape, self._reader.dtype_of(self._output))
+
+    def check_sizes(self, media: Sequence[PlannedMedia]) -> None:
+        tokens = self._profile.get("tokens")
+        for item in media:
+            if tokens and not isinstance(item, Precomputed) and item.item_tokens > tokens.max:
+                raise MMExportError(
+                    f"the {item.kind} has {item.item_tokens:,} tokens, and this bundle's tower "
+                    f"takes {tokens.max:,}: shrink it, or rebuild with a larger "
+                    "--max-image-tokens and --max-context"
+                )
+
+    def run(
+        self,
+        item: PlannedMedia,
+        inputs: TowerInputs,
+        rows: Tensor,
+        done: int,
+        require_finite: bool = True,
+    ) -> int:
+        """One batch of an item, of whose `rows` so many are `done`. Returns how many now are."""
+        runner = self.runner
+        binding, sizes = runner.binding(PROFILE), item.axes | axis_sizes(runner.ports, inputs)
+        binding.bind(sizes, {})
+        tensors = binding.run(inputs)
+        kept = rows.rows(done, min(sizes["items"] * item.item_tokens, item.tokens - done))
+        # Copied, not bound: an offset into `rows` need not have TensorRT's alignment.
+        kept.fill(tensors["media_rows"].front(kept.shape))
+        if require_finite and not tensors["finite"].read().all():
+            raise non_finite_error(runner.component.name)
+        return done + kept.shape[0]

@@ -1,0 +1,1 @@
+"""From the decoder's logits to tokens and text."""

@@ -1,0 +1,142 @@
+"""A request's sampling parameters, as `Pipeline`, OpenAI and vLLM name them."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Annotated, Any, TypedDict, cast
+
+from pydantic import Field, NonNegativeInt, ValidationError
+
+from mmexport.runtime.bundle.manifest import Sampling
+from mmexport.runtime.errors import MMExportError, first_problem
+from mmexport.runtime.inputs.json_requests import parse_object
+
+MOST_LOGPROBS = 20
+MOST_STOPS, LONGEST_STOP = 64, 256  # they are looked for on the loop, in every step
+
+
+_OWN_NAMES = {
+    "max_tokens": "max_new_tokens",
+    "max_completion_tokens": "max_new_tokens",
+    "guided_json": "json_schema",
+}
+# Those that a caller reads for itself, and those that have no bearing on an answer.
+_NOT_SETTINGS = {
+    *("messages", "template", "stream", "stream_options", "model", "id", "custom_id", "user"),
+    *("metadata", "store", "service_tier", "prompt_cache_key", "safety_identifier"),
+    "parallel_tool_calls",
+}
+# What we cannot do, with the values that do not ask for it.
+_HARMLESS: dict[str, list[object]] = {
+    "n": [1],
+    "best_of": [1],
+    "min_p": [0],
+    "min_tokens": [0],
+    "tools": [[]],
+    "tool_choice": ["none", "auto"],
+    "modalities": [["text"]],
+    "skip_special_tokens": [True],
+}
+
+
+class Settings(TypedDict, total=False):
+    """What a caller may set. One that is left out or None takes the checkpoint's default."""
+
+    max_new_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    ignore_eos: bool | None
+    logprobs: int | None
+    json_schema: Mapping[str, Any] | None
+
+
+class RequestSettings(Sampling):
+    """With those for which a checkpoint has no defaults."""
+
+    presence_penalty: float = Field(0, ge=-2, le=2)
+    frequency_penalty: float = Field(0, ge=-2, le=2)
+    logit_bias: dict[NonNegativeInt, Annotated[float, Field(ge=-100, le=100)]] | None = None
+    stop: tuple[Annotated[str, Field(min_length=1, max_length=LONGEST_STOP)], ...] = Field(
+        (), max_length=MOST_STOPS
+    )
+    ignore_eos: bool = False
+    logprobs: int | None = Field(None, ge=0, le=MOST_LOGPROBS)
+    json_schema: dict[str, Any] | None = None
+
+
+def override(defaults: Sampling, settings: Settings) -> RequestSettings:
+    known = Settings.__annotations__
+    if unknown := settings.keys() - known.keys():
+        raise TypeError(f"unknown setting {min(unknown)!r}: the settings are {', '.join(known)}")
+    given = {name: value for name, value in settings.items() if value is not None}
+    if isinstance(given.get("stop"), str):
+        given["stop"] = [given["stop"]]
+    try:
+        return RequestSettings.model_validate(dict(defaults) | given)
+    except ValidationError as error:
+        raise MMExportError(first_problem(error)) from error
+
+
+def template_of(fields: Mapping[str, Any]) -> str | None:
+    if not isinstance(name := fields.get("template"), str | None):
+        raise MMExportError("template must be the name of one of the model's")
+    return name
+
+
+def settings_of(fields: Mapping[str, Any], defaults: Sampling) -> RequestSettings:
+    """A field that would change the answer is applied or refused, and never ignored."""
+    given = {_OWN_NAMES.get(k, k): v for k, v in fields.items() if v is not None}
+    for name in given.keys() & _HARMLESS.keys():
+        if _as_number(value := given.pop(name)) not in _HARMLESS[name]:
+            raise MMExportError(f"{name} is {value!r:.80}, which is not supported: leave it out")
+    if "response_format" in given and (schema := _schema(given.pop("response_format"))) is not None:
+        given["json_schema"] = schema
+    if isinstance(given.get("json_schema"), str):
+        given["json_schema"] = parse_object(given["json_schema"], "the JSON schema")
+    if given.get("logprobs") is True:
+        given["logprobs"] = given.pop("top_logprobs", 0)
+    elif given.pop("top_logprobs", 0):
+        raise MMExportError("top_logprobs needs logprobs to be true")
+    elif given.get("logprobs") is False:
+        del given["logprobs"]
+    if _as_number(given.get("top_k")) == -1:
+        given["top_k"] = 0
+    if _as_number(given.get("top_p")) == 0:
+        given |= {"top_p": 1, "top_k": 1}
+    if isinstance(given.get("stop_token_ids"), list):
+        all_ends = (*defaults.end_token_ids, *given.pop("stop_token_ids"))
+        defaults = defaults.model_copy(update={"end_token_ids": all_ends})
+    if isinstance(seed := given.get("seed"), int | str):
+        with suppress(ValueError):
+            given["seed"] = int(seed) % 2**64  # OpenAI's may be negative
+    settings = {name: value for name, value in given.items() if name not in _NOT_SETTINGS}
+    try:
+        return override(defaults, cast(Settings, settings))
+    except TypeError as error:
+        raise MMExportError(f"{error!s:.400}") from error
+
+
+def _as_number(value: object) -> object:
+    """Clients of Triton's vLLM backend often send numbers as text."""
+    with suppress(ValueError):
+        return float(value) if isinstance(value, str) else value
+    return value
+
+
+def _schema(response_format: object) -> object:
+    match response_format:
+        case {"type": "text"}:
+            return None
+        case {"type": "json_object"}:
+            return {"type": "object"}
+        case {"type": "json_schema", "json_schema": {"schema": dict() as schema}}:
+            return schema
+    raise MMExportError(
+        "response_format must have the type text, json_object, or json_schema with a schema"
+    )

@@ -1,0 +1,110 @@
+"""Choosing the next token: penalties and a schema, temperature, top-k, then top-p."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from mmexport.runtime.bundle.manifest import Sampling
+from mmexport.runtime.errors import MMExportError
+from mmexport.runtime.runners.decoder import Prediction
+from mmexport.runtime.sampling.params import (
+    RequestSettings,
+)
+from mmexport.runtime.sampling.vocabulary import Vocabulary
+from mmexport.runtime.utils import Array
+
+_LEAST_TEMPERATURE = 1e-200  # greedy already, and no fp32 gap overflows when divided by it
+
+
+class Scores(Protocol):
+    """The best candidates, of which there may be none, and then all the logits."""
+
+    @property
+    def top_ids(self) -> Array: ...
+    @property
+    def top_logits(self) -> Array: ...
+    def logits(self) -> Array: ...
+
+
+@dataclass(frozen=True)
+class _Adjusted:
+    top_ids: Array
+    top_logits: Array
+    _prediction: Prediction
+    _allowed: Array | None
+    _offsets: Mapping[int, float]
+
+    def logits(self) -> Array:
+        logits = self._prediction.logits()
+        logits[list(self._offsets)] += list(self._offsets.values())
+        return logits if self._allowed is None else np.where(self._allowed, logits, -np.inf)
+
+
+def distribution(scores: Scores, sampling: Sampling) -> tuple[Array, Array]:
+    """The tokens that may be drawn, likeliest first, and the running sum of their weights."""
+    top_k = sampling.top_k
+    if 0 < top_k <= len(scores.top_ids):
+        ids, logits = scores.top_ids[:top_k], scores.top_logits[:top_k]
+    else:  # the graph's candidates are too few
+        logits = scores.logits()
+        ids = np.arange(len(logits))
+        if 0 < top_k < len(logits):
+            ids = np.argpartition(-logits, top_k)[:top_k]
+        ids = ids[np.argsort(-logits[ids])]
+        logits = logits[ids]
+    gaps = np.subtract(logits, logits[0], dtype=np.float64)
+    cumulative = np.exp(gaps / max(sampling.temperature, _LEAST_TEMPERATURE)).cumsum()
+    kept = cumulative.searchsorted(sampling.top_p * cumulative[-1]) + 1
+    return ids[:kept], cumulative[:kept]
+
+
+class Sampler:
+    """Has its own generator, so that a seeded answer does not depend on other requests."""
+
+    def __init__(self, settings: RequestSettings, vocabulary: Vocabulary) -> None:
+        self._settings = settings
+        self._generator = np.random.default_rng(settings.seed)
+        self._offsets = defaultdict(float, settings.logit_bias or {})
+        self._seen: set[int] = set()
+        if (last := max(self._offsets, default=0)) >= vocabulary.size:
+            raise MMExportError(
+                f"logit_bias has token {last}, and the last is {vocabulary.size - 1}"
+            )
+        schema = settings.json_schema
+        self._grammar = None if schema is None else vocabulary.grammar(schema)
+        if settings.logprobs is not None:
+            _ = vocabulary.tokens  # here, and not on the loop
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether the schema allows nothing more."""
+        return self._grammar is not None and self._grammar.is_complete
+
+    def __call__(self, prediction: Prediction) -> int:
+        settings, token_id = self._settings, self._draw(self._adjusted(prediction))
+        if self._grammar:
+            self._grammar.accept(token_id)
+        if settings.presence_penalty or settings.frequency_penalty:
+            is_new = token_id not in self._seen
+            penalty = settings.frequency_penalty + is_new * settings.presence_penalty
+            self._offsets[token_id] -= penalty
+            self._seen.add(token_id)
+        return token_id
+
+    def _adjusted(self, prediction: Prediction) -> Scores:
+        """A mask leaves the order of the other candidates as it is, but offsets do not."""
+        if not self._grammar and not self._offsets:
+            return prediction
+        allowed = self._grammar.allowed() if self._grammar else None
+        kept = slice(0) if self._offsets or allowed is None else allowed[prediction.top_ids]
+        candidates = prediction.top_ids[kept], prediction.top_logits[kept]
+        return _Adjusted(*candidates, prediction, allowed, self._offsets)
+
+    def _draw(self, scores: Scores) -> int:
+        if self._settings.temperature == 0 or self._settings.top_k == 1:
+            return int(scores.top_ids[0] if len(scores.top_ids) else scores.logits().argmax())
+        ids, cumulative = distribution(scores, self._settings)
+        return int(ids[cumulative.searchsorted(self._generator.random() * cumulative[-1])])

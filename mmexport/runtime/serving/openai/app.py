@@ -1,0 +1,142 @@
+"""`mmexport serve`: the routes, their metrics, and running them."""
+
+import asyncio
+import logging
+import signal
+import socket
+import time
+
+import prometheus_client as prometheus
+import uvicorn
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from mmexport.runtime.errors import CancelledError, MMExportError
+from mmexport.runtime.executor.executor import LoadedModel
+from mmexport.runtime.serving.openai.audio import transcribe
+from mmexport.runtime.serving.openai.chat import complete
+from mmexport.runtime.serving.openai.http import Guards, json_response, refuse
+from mmexport.runtime.serving.service import (
+    BUCKETS,
+    COUNTERS,
+    GAUGES,
+    HISTOGRAMS,
+    OUTCOMES,
+    REQUESTS,
+    Service,
+)
+
+logger = logging.getLogger("mmexport")
+
+
+class PrometheusMetrics:
+    def __init__(self) -> None:
+        self.registry = registry = prometheus.CollectorRegistry()
+        prometheus.ProcessCollector(registry=registry)
+        self._requests = prometheus.Counter(*REQUESTS, ["outcome"], "mmexport", registry=registry)
+        for outcome in OUTCOMES:
+            self._requests.labels(outcome)
+        self._counters = {
+            name: prometheus.Counter(name, text, (), "mmexport", registry=registry)
+            for name, text in COUNTERS.items()
+        }
+        self.gauges = {
+            name: prometheus.Gauge(name, text, (), "mmexport", registry=registry)
+            for name, text in GAUGES.items()
+        }
+        self._histograms = {
+            name: prometheus.Histogram(
+                name, text, (), "mmexport", registry=registry, buckets=BUCKETS
+            )
+            for name, text in HISTOGRAMS.items()
+        }
+
+    def count_request(self, outcome: str) -> None:
+        self._requests.labels(outcome).inc()
+
+    def add(self, counter: str, amount: int) -> None:
+        self._counters[counter].inc(amount)
+
+    def observe(self, histogram: str, seconds: float) -> None:
+        self._histograms[histogram].observe(seconds)
+
+
+def create_app(model: LoadedModel, name: str, api_key: str | None, max_body: int) -> FastAPI:
+    service = Service(model, measured := PrometheusMetrics())
+    card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "mmexport"}
+    card["max_model_len"] = model.manifest.limits.max_context
+    app = FastAPI(openapi_url=None)
+    app.add_middleware(Guards, api_key=api_key, max_body=max_body)
+    for kind in (HTTPException, MMExportError, Exception):
+        app.add_exception_handler(kind, refuse)
+    app.add_exception_handler(ClientDisconnect, _gone)
+
+    @app.post("/v1/chat/completions")
+    async def chat(request: Request) -> Response:
+        return await complete(service, name, request)
+
+    @app.post("/v1/audio/transcriptions")
+    async def transcriptions(request: Request) -> Response:
+        return await transcribe(service, False, request)
+
+    @app.post("/v1/audio/translations")
+    async def translations(request: Request) -> Response:
+        return await transcribe(service, True, request)
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return json_response({"object": "list", "data": [card]})
+
+    @app.get("/v1/models/{wanted:path}")
+    async def one_model(wanted: str) -> Response:
+        if wanted != name:
+            raise HTTPException(404, f"the only model here is {name}")
+        return json_response(card)
+
+    @app.get("/health")
+    async def health() -> Response:
+        try:
+            await asyncio.to_thread(model.check_devices)
+        except MMExportError as error:
+            return json_response({"status": "failed", "message": f"{error}: restart"}, 503)
+        return json_response({"status": "ok"})
+
+    @app.get("/metrics")
+    async def report() -> Response:
+        for gauge, value in service.gauges().items():
+            measured.gauges[gauge].set(value)
+        text = prometheus.generate_latest(measured.registry)
+        return Response(text, media_type=prometheus.CONTENT_TYPE_LATEST)
+
+    return app
+
+
+async def _gone(request: Request, _: Exception) -> Response:
+    return await refuse(request, CancelledError())
+
+
+def reserve(host: str, port: int) -> socket.socket:
+    """Before the model is loaded. Connections are refused until `serve` listens."""
+    server = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    server.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    server.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    try:
+        server.bind((host, port))
+    except OSError as error:
+        server.close()
+        raise MMExportError(
+            f"cannot listen on {host}, port {port}: {error.strerror}; change --host or --port"
+        ) from error
+    return server
+
+
+def serve(app: FastAPI, server: socket.socket) -> None:
+    """Returns once SIGTERM or Ctrl-C has come, and the open requests have been answered."""
+    host, port, *_ = server.getsockname()
+    runner = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off", ws="none"))
+    for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises it again when it is done
+        signal.signal(number, lambda *_: setattr(runner, "should_exit", True))
+    server.listen()
+    logger.info("serving on http://%s:%s", f"[{host}]" if ":" in host else host, port)
+    runner.run([server])

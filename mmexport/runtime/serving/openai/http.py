@@ -1,0 +1,156 @@
+"""What every route shares: the key and size checks, error bodies, and streamed replies."""
+
+import asyncio
+import hmac
+import json
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from mmexport.runtime.errors import MMExportError
+from mmexport.runtime.executor.admission import Ticket
+from mmexport.runtime.result import Answer, Delta, Result
+from mmexport.runtime.serving.service import Service, outcome_of
+
+STALL_SECONDS = 30  # within a body. A client that stalls for good would keep us from exiting.
+_STATUSES = {"invalid": 400, "rejected": 429, "cancelled": 499, "failed": 500}
+_CODES = {401: "invalid_api_key", 413: "request_too_large", 429: "queue_full"}
+
+Event = Delta | Result
+_watchers: set[asyncio.Task[None]] = set()  # asyncio keeps only weak references
+
+
+def json_response(
+    content: object, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    """In ASCII, since an error may quote half of a surrogate pair."""
+    return Response(json.dumps(content), status, headers, "application/json")
+
+
+def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:
+    """Its status, and its body as OpenAI's."""
+    if isinstance(error, HTTPException):
+        status, message = error.status_code, error.detail
+    else:
+        status, message = _STATUSES[outcome_of(error)], str(error)
+    kinds = {429: "rate_limit_error", 500: "server_error"}
+    kind = kinds.get(status, "invalid_request_error")
+    fields = {"message": message, "type": kind, "param": None, "code": _CODES.get(status)}
+    return status, {"error": fields}
+
+
+async def refuse(_: Request | None, error: Exception) -> Response:
+    status, body = describe_error(error)
+    headers = {"Retry-After": "1"} if status == 429 else getattr(error, "headers", None)
+    return json_response(body, status, headers)
+
+
+class Guards:
+    def __init__(self, app: ASGIApp, api_key: str | None, max_body: int) -> None:
+        self._app, self._api_key, self._max_body = app, api_key, max_body
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        headers, received, is_whole = Headers(scope=scope), 0, False
+
+        async def counted() -> Message:
+            nonlocal received, is_whole
+            try:
+                # Afterwards, this only waits for the client to leave.
+                message = await asyncio.wait_for(receive(), None if is_whole else STALL_SECONDS)
+            except asyncio.TimeoutError:
+                raise HTTPException(408, f"nothing came for {STALL_SECONDS} s") from None
+            is_whole = not message.get("more_body")
+            received += len(message.get("body", b""))
+            self._check_size(received)
+            return message
+
+        try:
+            if scope["path"] != "/health":
+                self._check_key(headers.get("authorization", ""))
+            self._check_size(int(headers.get("content-length", 0)))
+        except HTTPException as error:
+            return await (await refuse(None, error))(scope, receive, send)
+        return await self._app(scope, counted, send)
+
+    def _check_key(self, authorization: str) -> None:
+        scheme, _, key = authorization.encode("latin-1").partition(b" ")
+        if self._api_key is not None and not (
+            scheme.lower() == b"bearer" and hmac.compare_digest(key, self._api_key.encode())
+        ):
+            message = "the API key is missing or wrong: send Authorization: Bearer KEY"
+            raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
+
+    def _check_size(self, size: int) -> None:
+        if size > self._max_body:
+            raise HTTPException(
+                413,
+                f"the body is over {self._max_body:,} bytes: send less, or raise --max-body-size",
+            )
+
+
+class Reply:
+    """Make it once the request's body has been read. The answer stops if the client leaves."""
+
+    def __init__(
+        self, service: Service, request: Request, ask: Callable[[Ticket], Answer], streams: bool
+    ) -> None:
+        loop, events = asyncio.get_running_loop(), asyncio.Queue[Event | MMExportError]()
+
+        def put(event: Event | MMExportError) -> None:
+            with suppress(RuntimeError):  # the server has stopped
+                loop.call_soon_threadsafe(events.put_nowait, event)
+
+        def work(ticket: Ticket) -> Result:
+            return service.read(ask(ticket), ticket, put if streams else len)
+
+        self._events = events
+        watcher = asyncio.create_task(_cancel_when_gone(request, service.start(work, put)))
+        _watchers.add(watcher)
+        watcher.add_done_callback(_watchers.discard)
+
+    async def result(self) -> Result:
+        """Of one that does not stream."""
+        result = await self._next()
+        assert isinstance(result, Result)
+        return result
+
+    async def stream(self, payloads_of: Callable[[Event], list[object]]) -> Response:
+        """The status waits for the first token, so that a bad request gets an error's."""
+
+        async def lines(event: Event) -> AsyncIterator[str]:
+            try:
+                while True:
+                    if payloads := payloads_of(event):
+                        yield "".join(map(_data_line, payloads))
+                    if isinstance(event, Result):
+                        break
+                    event = await self._next()
+            except MMExportError as error:
+                yield _data_line(describe_error(error)[1])
+            yield "data: [DONE]\n\n"
+
+        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        return StreamingResponse(lines(await self._next()), 200, headers, "text/event-stream")
+
+    async def _next(self) -> Event:
+        if isinstance(event := await self._events.get(), MMExportError):
+            raise event
+        return event
+
+
+def _data_line(payload: object) -> str:
+    return f"data: {json.dumps(payload)}\n\n"
+
+
+async def _cancel_when_gone(request: Request, ticket: Ticket) -> None:
+    while (await request.receive())["type"] != "http.disconnect":
+        pass
+    ticket.cancel()

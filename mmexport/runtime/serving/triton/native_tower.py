@@ -1,0 +1,83 @@
+"""A tower that is another model of the same Triton server."""
+
+import ctypes
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import triton_python_backend_utils as triton
+
+from mmexport.runtime.backends.base import HOST, Backend, Execution, Program, Tensor, host_view
+from mmexport.runtime.backends.dlpack import Shared, borrow
+from mmexport.runtime.bundle.components import Component, Stage
+from mmexport.runtime.bundle.folder import Bundle
+from mmexport.runtime.enums import Target
+from mmexport.runtime.errors import ModelFault
+from mmexport.runtime.runners.component import Runner
+from mmexport.runtime.runners.probe import replay
+from mmexport.runtime.runners.tower import TowerRunner
+
+
+class _Call(Program, Execution):
+    def __init__(self, stage: Stage, model: str, version: int) -> None:
+        self._stage, self._model, self._version = stage, model, version
+
+    def open(self, profile: str, captured: bool) -> Execution:
+        return self
+
+    def bind(self, tensors: Mapping[str, Tensor]) -> None:
+        self._tensors = tensors
+
+    def run(self) -> None:
+        response = triton.InferenceRequest(
+            model_name=self._model,
+            model_version=self._version,
+            inputs=[_sent(port.name, self._tensors[port.name]) for port in self._stage.inputs],
+            requested_output_names=[port.name for port in self._stage.outputs],
+            preferred_memory=triton.PreferredMemory(triton.TRITONSERVER_MEMORY_CPU),
+        ).exec()
+        if response.has_error():
+            raise ModelFault(f"the model {self._model} failed: {response.error().message()}")
+        for port in self._stage.outputs:
+            theirs = triton.get_output_tensor_by_name(response, port.name)
+            values = borrow(theirs, HOST) if port.dtype == "bfloat16" else theirs.as_numpy()
+            assert not isinstance(values, Tensor)
+            self._tensors[port.name].fill(values.reshape(self._tensors[port.name].shape))
+
+
+def _sent(name: str, tensor: Tensor) -> Any:
+    if tensor.dtype.name == "bfloat16":  # which Triton takes from no numpy array
+        capsule = Shared(tensor).__dlpack__()
+        # Triton renames it in a way that numpy's destructor does not know, and then frees it.
+        ctypes.pythonapi.PyCapsule_SetDestructor(ctypes.py_object(capsule), None)
+        return triton.Tensor.from_dlpack(name, capsule)
+    return triton.Tensor(name, host_view(tensor))
+
+
+class NativeTower(Backend):
+    """Each caller gets a runner of its own, so that Triton can batch their calls."""
+
+    memory = HOST
+
+    def __init__(self, bundle: Bundle, target: Target, model: str, version: int) -> None:
+        self.identity = f"Triton's {model}"
+        self.rounds_inputs = target == Target.CPU
+        self._bundle, self._target, self._model, self._version = bundle, target, model, version
+        self._is_proven, self._proving = False, threading.Lock()
+
+    def stages_of(self, component: Component) -> tuple[Stage, ...]:
+        return component.targets[self._target]
+
+    def load(self, bundle: Bundle, component: Component, stage: Stage) -> Program:
+        return _Call(stage, self._model, self._version)
+
+    def runner(self) -> TowerRunner:
+        """The first replays the probe, since Triton allows no call while a model loads."""
+        tower = self._bundle.manifest.tower
+        runner = Runner(self._bundle, tower, [self])
+        with self._proving:
+            if not self._is_proven:
+                if (check := replay(runner, self._bundle, "tower probe")).failed:
+                    raise ModelFault(f"the model {self._model} gives wrong results: {check}")
+                self._is_proven = True
+        return TowerRunner(tower, lambda: runner, self)

@@ -1,0 +1,123 @@
+"""One Triton request's tensors, as a question and as the responses to it."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mmexport.runtime.bundle.preprocessing import KINDS
+from mmexport.runtime.errors import MMExportError
+from mmexport.runtime.executor.admission import Ticket
+from mmexport.runtime.inputs.json_requests import parse_json, parse_object
+from mmexport.runtime.inputs.messages import INLINE, Turn, read_messages, read_parts
+from mmexport.runtime.inputs.prompt import Conversation, RawPrompt
+from mmexport.runtime.media.processors.registry import Media
+from mmexport.runtime.result import Delta, Logprob
+from mmexport.runtime.sampling.params import settings_of, template_of
+from mmexport.runtime.serving.service import Service
+from mmexport.runtime.serving.triton.schema import EXTRA_OUTPUTS, STATES, SWITCHES
+from mmexport.runtime.utils import Array
+
+Arrays = Mapping[str, Array]
+_DTYPES = {"STRING": np.object_, "FP32": np.float32, "UINT32": np.uint32}
+
+
+def answer(
+    service: Service,
+    inputs: Arrays,
+    parameters: str,
+    send: Callable[[Arrays], None],
+    ticket: Ticket,
+) -> Arrays:
+    """`send` is given all but the last response. `parameters` is the request's own JSON."""
+    model = service.model
+    if model.manifest.gives_states:
+        states = model.encode(_conversation(inputs), ticket)
+        return {name: states[name] for name in STATES}
+    fields = parse_object(
+        _text(inputs, "sampling_parameters") or parameters or "{}", "the settings"
+    )
+    on = {name: bool(inputs[name].item()) for name in SWITCHES if name in inputs}
+    on = {name: fields.pop(name) is True for name in SWITCHES if name in fields} | on
+    streams = on.get("stream", False)
+    echoes = not on.get("exclude_input_in_output", streams)
+    if streams and echoes:
+        raise MMExportError("a stream cannot repeat the prompt: set exclude_input_in_output")
+    wanted = [port for port in EXTRA_OUTPUTS if on.get(f"return_{port.name}")]
+    settings = settings_of(fields, model.manifest.sampling)
+    if settings.logprobs is None and any("logprob" in port.name for port in wanted):
+        settings = settings.model_copy(update={"logprobs": 0})
+    conversation = _conversation(inputs)
+    asked = model.answer(conversation, settings, template_of(fields), ticket=ticket)
+    unsent: list[Delta] = []
+    total = 0.0
+
+    def response(finish_reason: str | None, prompt_tokens: int, prefix: str = "") -> Arrays:
+        nonlocal total
+        logprobs = [delta.logprob for delta in unsent if delta.logprob]
+        total += sum(each.logprob for each in logprobs)
+        values = {
+            "finish_reason": str(finish_reason),
+            "cumulative_logprob": total,
+            "logprobs": _as_vllms(logprobs),
+            "num_input_tokens": prompt_tokens,
+            "num_output_tokens": len(unsent),
+        }
+        text = prefix + "".join(delta.text for delta in unsent)
+        unsent.clear()
+        extras: Arrays = {
+            port.name: np.array([values[port.name]], _DTYPES[port.data_type]) for port in wanted
+        }
+        return {"text_output": np.array([text.encode()], np.object_), **extras}
+
+    def on_delta(delta: Delta) -> None:
+        unsent.append(delta)
+        if streams and delta.text:
+            send(response(None, delta.prompt_tokens))
+
+    result = service.read(asked, ticket, on_delta)
+    prefix = conversation.text if echoes and isinstance(conversation, RawPrompt) else ""
+    return response(result.finish_reason, result.prompt_tokens, prefix)
+
+
+def _conversation(inputs: Arrays) -> Conversation:
+    text, messages = _text(inputs, "text_input"), _text(inputs, "messages")
+    if text and messages:
+        raise MMExportError("give text_input or messages, not both")
+    media = [item for kind in KINDS for item in _media(inputs, kind)]
+    if text:
+        return RawPrompt(text, media)
+    if not messages and not media:
+        raise MMExportError("give text_input, messages, or audio to transcribe")
+    *earlier, last = (
+        read_messages(parse_json(messages, "messages"), INLINE) if messages else [Turn("user", ())]
+    )
+    return [*earlier, Turn(last.role, (*media, *last.parts)) if media else last]
+
+
+def _media(inputs: Arrays, kind: str) -> list[Media]:
+    texts = enumerate(_texts(inputs, kind))
+    items = read_parts(
+        {f"{kind}[{n}]": {"type": kind, "base64": each} for n, each in texts}, INLINE
+    )
+    return [item for item in items if not isinstance(item, str)]
+
+
+def _texts(inputs: Arrays, name: str) -> list[str]:
+    try:
+        return [each.decode() for each in inputs.get(name, ())]
+    except UnicodeDecodeError as error:
+        form = "base64" if name in KINDS else "UTF-8"
+        raise MMExportError(f"the input {name} must be {form} text") from error
+
+
+def _text(inputs: Arrays, name: str) -> str:
+    return "".join(_texts(inputs, name))
+
+
+def _as_vllms(logprobs: Sequence[Logprob]) -> str:
+    def entry(each: Logprob) -> dict[str, Any]:
+        return {"logprob": each.logprob, "rank": each.rank, "decoded_token": each.token}
+
+    return json.dumps([{e.token_id: entry(e) for e in (each, *each.top)} for each in logprobs])

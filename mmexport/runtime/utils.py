@@ -1,0 +1,111 @@
+"""Small helpers that know nothing of models: files, sizes, versions and threads."""
+
+import hashlib
+import os
+import re
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, TypeVar
+
+import ml_dtypes  # noqa: F401  (teaches numpy the name "bfloat16")
+import psutil
+from numpy.typing import NDArray
+from pydantic import TypeAdapter, ValidationError
+
+from mmexport.runtime.errors import MMExportError
+
+_BOOLEAN = TypeAdapter(bool)
+
+Part = TypeVar("Part")
+Value = TypeVar("Value")
+MOST_THREADS = 8  # beyond these, memory is what they wait for
+LEAST_PIXELS = 1 << 18  # that are worth a thread
+
+Array = NDArray[Any]
+
+
+def switch(name: str, default: bool = False) -> bool:
+    text = os.environ.get(name, "").strip()
+    try:
+        return _BOOLEAN.validate_python(text) if text else default
+    except ValidationError as error:
+        raise MMExportError(f"{name} is {text!r}: set it to 1 or 0") from error
+
+
+def even_runs(weights: Sequence[int], count: int) -> list[range]:
+    """`count` runs, none empty. The heaviest is as light as it can be."""
+    totals = [0, *accumulate(weights)]
+
+    @cache
+    def best(start: int, runs: int) -> tuple[list[int], list[range]]:
+        """The runs' weights, heaviest first, and the runs."""
+        if runs == 1:
+            return [totals[-1] - totals[start]], [range(start, len(weights))]
+        options = []
+        for stop in range(start + 1, len(weights) - runs + 2):
+            loads, rest = best(stop, runs - 1)
+            loads = sorted([totals[stop] - totals[start], *loads], reverse=True)
+            options.append((loads, [range(start, stop), *rest]))
+        return min(options, key=lambda option: option[0])
+
+    return best(0, count)[1]
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def compute_threads() -> int:
+    """Matmuls gain nothing from a core's second thread."""
+    return min(usable_cores(), psutil.cpu_count(logical=False) or usable_cores())
+
+
+def shares_of(count: int, pixels: int) -> list[range]:
+    """`count` rows or columns that have so many pixels in all, cut into one run for each thread."""
+    threads = max(min(usable_cores(), MOST_THREADS, pixels // LEAST_PIXELS, count), 1)
+    return [range(count * n // threads, count * (n + 1) // threads) for n in range(threads)]
+
+
+def in_parallel(work: Callable[[Part], Value], parts: Sequence[Part]) -> list[Value]:
+    if len(parts) == 1:
+        return [work(parts[0])]
+    with ThreadPoolExecutor(min(len(parts), usable_cores(), MOST_THREADS)) as threads:
+        return list(threads.map(work, parts))
+
+
+def key_of(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+
+def stamp_of(path: Path) -> tuple[int, ...]:
+    """Changes when a file is written or replaced, but not when it is linked or moved."""
+    status = path.stat()
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A file to write, which takes `path`'s place in one step if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def size_text(nbytes: float) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6)):
+        if nbytes >= scale:
+            return f"{nbytes / scale:.1f} {unit}"
+    return f"{nbytes / 1e3:.1f} kB"
+
+
+def version_numbers(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d{1,9}", version)))

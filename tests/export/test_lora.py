@@ -1,0 +1,190 @@
+"""`build --lora`, against peft."""
+
+import json
+import shutil
+
+import numpy as np
+import peft
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from mmexport import MMExportError, Pipeline
+from mmexport.export.build import build
+from mmexport.export.checkpoint.lora import MergedCheckpoint
+from mmexport.export.checkpoint.reader import Checkpoint
+from mmexport.export.options import BuildOptions
+from mmexport.graphs.families import family_of
+from mmexport.runtime.bundle.manifest import Source
+from mmexport.runtime.enums import Target
+from tests.helpers import checkpoints, source_model
+from tests.helpers.support import CAT, ask, edit_json, mmexport_here, photo
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+
+BOTH_PARTS = ["q_proj", "down_proj", "qkv", "fc1", "merger.mlp.2"]
+
+
+def trained(base, folder, prepare=lambda model: None, **settings):
+    """A peft model whose trainable tensors have all moved, and its saved adapter."""
+    model = transformers.AutoModelForMultimodalLM.from_pretrained(base, dtype=torch.float32)
+    prepare(model)
+    settings = {"r": 4, "lora_alpha": 6, "target_modules": BOTH_PARTS} | settings
+    torch.manual_seed(1)
+    model = peft.get_peft_model(model, peft.LoraConfig(**settings))
+    with torch.no_grad():
+        for tensor in model.parameters():
+            if tensor.requires_grad:
+                tensor += 0.1 * torch.randn_like(tensor)
+    model.save_pretrained(folder)
+    return model.eval()
+
+
+def merged_by_us(base, adapter):
+    opened = Checkpoint(base)
+    return MergedCheckpoint(opened, family_of(opened.config)(opened), adapter)
+
+
+def assert_same_tensors(ours, model, folder):
+    model.save_pretrained(folder)
+    theirs = load_file(folder / "model.safetensors")
+    assert theirs.keys() <= ours.tensor_names
+    for name, tensor in theirs.items():
+        np.testing.assert_allclose(ours.tensor(name).float(), tensor, atol=1e-5, err_msg=name)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"use_rslora": True, "rank_pattern": {"qkv": 2}, "alpha_pattern": {"layers.1.*proj": 20}},
+        {"use_dora": True},
+        {"modules_to_save": ["lm_head", "ln_q"], "bias": "all"},
+        {"target_modules": ["embed_tokens", "lm_head", "patch_embed.proj"]},
+        {"target_modules": ["embed_tokens", "patch_embed.proj"], "use_dora": True},
+        {"target_modules": ["qkv"], "lora_bias": True},
+    ],
+    ids=["plain", "rsLoRA", "DoRA", "whole modules", "tables", "DoRA tables", "bias"],
+)
+def test_every_tensor_equals_pefts_merge(checkpoint, tmp_path, settings):
+    base = checkpoint("qwen2_vl")
+    model = trained(base, tmp_path / "adapter", **settings)
+    ours = merged_by_us(base, tmp_path / "adapter")
+    assert_same_tensors(ours, model.merge_and_unload(), tmp_path / "merged")
+
+
+def test_an_audio_model_is_merged_too(checkpoint, tmp_path):
+    base, targets = checkpoint("glm_asr"), ["k_proj", "conv2", "linear_1"]
+    model = trained(base, tmp_path / "adapter", target_modules=targets)
+    ours = merged_by_us(base, tmp_path / "adapter")
+    assert_same_tensors(ours, model.merge_and_unload(), tmp_path / "merged")
+
+
+def test_an_adapter_from_transformers_4_fits_other_layouts(checkpoint, tmp_path):
+    adapter = tmp_path / "adapter"
+    trained(checkpoint("qwen2_vl"), adapter)
+    expected = merged_by_us(checkpoint("qwen2_vl"), shutil.copytree(adapter, tmp_path / "newer"))
+    file = adapter / "adapter_model.safetensors"
+    older = {
+        name.replace("model.visual", "visual").replace(".language_model", ""): tensor.clone()
+        for name, tensor in load_file(file).items()
+    }
+    save_file(older, file)
+    ours = merged_by_us(checkpoint("tarsier2"), adapter)
+    for theirs, own in [
+        ("visual.blocks.1.attn.qkv.weight", "vision_tower.blocks.1.attn.qkv.weight"),
+        (
+            "model.layers.2.mlp.down_proj.weight",
+            "language_model.model.layers.2.mlp.down_proj.weight",
+        ),
+    ]:
+        assert torch.equal(ours.tensor(own), expected.tensor(theirs))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"target_modules": ["lm_head"]},
+        {"modules_to_save": ["embed_tokens"]},
+        {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
+        {"target_modules": ["embed_tokens"], "ensure_weight_tying": True},
+    ],
+)
+def test_a_tied_head_behaves_as_it_did_in_training(tmp_path, settings):
+    base = checkpoints.qwen2_vl(tmp_path / "base", tied=True)
+    model = trained(base, tmp_path / "adapter", **settings)
+    ours = merged_by_us(base, tmp_path / "adapter")
+    embed, *_, head = family_of(ours.config)(ours).decoder
+    table, scores = (ours.tensor(step.weights["tokens.weight"].name) for step in (embed, head))
+    with torch.no_grad():
+        embedded = model.get_input_embeddings()(torch.arange(320))
+        projected = model.get_output_embeddings()(torch.eye(96)).T
+    np.testing.assert_allclose(table.float(), embedded, atol=1e-5)
+    np.testing.assert_allclose(scores.float(), projected, atol=1e-5)
+    is_tied = embed.weights["tokens.weight"] == head.weights["tokens.weight"]
+    assert is_tied or settings
+
+
+def test_the_command_builds_a_bundle_that_answers_as_peft_does(tmp_path):
+    base = checkpoints.qwen2_vl(tmp_path / "base", tied=True)
+    adapter, output, messages = tmp_path / "adapter", tmp_path / "bundle", ask("Say.", photo(CAT))
+    model = trained(base, adapter, use_dora=True, target_modules=[*BOTH_PARTS, "lm_head"])
+    built = mmexport_here("build", base, "--lora", adapter, "-o", output, "--target", "cpu")
+    assert f"with adapter {adapter}" in built.stdout
+    inputs = source_model.inputs_for(base, messages)
+    expected = model.generate(**inputs, max_new_tokens=8, do_sample=False)[0, -8:].tolist()
+    assert Pipeline(output).generate(messages, max_new_tokens=8).token_ids == expected
+    assert expected != source_model.answer(base, messages, 8).token_ids
+    verified = mmexport_here("verify", output, "--against", base, "--lora", adapter)
+    assert "tokens, cpu: passed" in verified.stdout
+
+
+def with_settings(**fields):
+    return lambda folder: edit_json(folder / "adapter_config.json", lambda c: c.update(fields))
+
+
+def with_tensors(change):
+    def damage(folder):
+        file = folder / "adapter_model.safetensors"
+        save_file(change({name: each.clone() for name, each in load_file(file).items()}), file)
+
+    return damage
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (with_settings(peft_type="IA3"), "peft_type is 'IA3'"),
+        (with_settings(init_lora_weights="pissa"), "init_lora_weights.*'pissa'"),
+        (with_settings(trainable_token_indices=[3]), "sets trainable_token_indices"),
+        (with_settings(layer_replication=[[0, 2]]), "sets layer_replication"),
+        (
+            lambda folder: (folder / "added_tokens.json").write_text(json.dumps({"<new>": 311})),
+            r"added tokens \(<new>\)",
+        ),
+        (lambda folder: (folder / "adapter_model.safetensors").unlink(), "is not an adapter"),
+        (with_tensors(lambda t: dict(list(t.items())[1:])), "lacks lora_A or lora_B"),
+        (with_tensors(lambda t: {k: v[:3, :3].clone() for k, v in t.items()}), "does not fit"),
+        (
+            with_tensors(lambda t: {k.replace("layers.2", "layers.9"): v for k, v in t.items()}),
+            r"changes .*layers.9.*which this checkpoint lacks",
+        ),
+    ],
+)
+def test_what_cannot_be_merged_is_refused_by_name(checkpoint, tmp_path, damage, message):
+    base, adapter = checkpoint("qwen2_vl"), tmp_path / "adapter"
+    trained(base, adapter)
+    damage(adapter)
+    source = Source(model=str(base), lora=str(adapter))
+    with pytest.raises(MMExportError, match=message):
+        build(source, tmp_path / "bundle", BuildOptions([Target.CPU]), print)
+    assert list(tmp_path.iterdir()) == [adapter]
+
+
+def test_a_resized_vocabulary_is_refused_by_name(checkpoint, tmp_path):
+    base = checkpoint("qwen2_vl")
+    trained(base, tmp_path, lambda m: m.resize_token_embeddings(330), modules_to_save=["lm_head"])
+    with pytest.raises(MMExportError, match=r"from \[320, 96\] to \[330, 96\], as added tokens do"):
+        merged_by_us(base, tmp_path)

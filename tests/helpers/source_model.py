@@ -1,0 +1,96 @@
+"""Expected values, straight from transformers."""
+
+import re
+from collections import defaultdict
+from functools import cache
+from types import SimpleNamespace
+
+import torch
+import transformers
+
+from mmexport.export.verify.reference import without_video
+
+PROCESSORS = {
+    "idefics3": "Idefics3Processor",
+    "qwen2_vl": "Qwen2VLProcessor",
+    "qwen2_5_vl": "Qwen2_5_VLProcessor",
+    "glmasr": "GlmAsrProcessor",
+}
+
+
+@cache
+def processor_of(checkpoint):
+    name = PROCESSORS[transformers.AutoConfig.from_pretrained(checkpoint).model_type]
+    backend = {} if name == "GlmAsrProcessor" else {"backend": "pil"}
+    return without_video(getattr(transformers, name)).from_pretrained(checkpoint, **backend)
+
+
+@cache
+def model_of(checkpoint):
+    return transformers.AutoModelForMultimodalLM.from_pretrained(checkpoint, dtype=torch.float32)
+
+
+def inputs_for(checkpoint, messages):
+    processor = processor_of(checkpoint)
+    parts = [part for turn in messages for part in turn["content"]]
+    if any("video" in part for part in parts):
+        return _inputs_with_video(processor, messages, parts)
+    if clips := [part["audio"] for part in parts if "audio" in part]:
+        # The processor's front door allows one recording for each prompt; its steps allow more.
+        options = {"sampling_rate": 16000, "return_attention_mask": True, "return_tensors": "pt"}
+        features, texts = processor._process_audio(clips, **options)
+        del features["num_audio_tokens"]
+        return {**features, **_tokenised(processor, messages, texts)}
+    return processor.apply_chat_template(
+        messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+    )
+
+
+def _tokenised(processor, messages, media_texts):
+    texts = iter(media_texts)
+    text = processor.apply_chat_template(messages, add_generation_prompt=True)
+    text = re.sub(r"<\|(image_|video_)?pad\|>", lambda _: next(texts), text)
+    return processor.tokenizer(text, return_tensors="pt")
+
+
+def _inputs_with_video(processor, messages, parts):
+    """The video processor needs torchvision, so each frame goes through the image processor."""
+    lists, texts = defaultdict(list), []
+    for part in (part for part in parts if part["type"] != "text"):
+        kind = part["type"]
+        frames = [part[kind]] if kind == "image" else list(part[kind])
+        frames += frames[-1:] * (len(frames) % 2)
+        each = processor.image_processor(frames, return_tensors="pt")
+        _, rows, columns = each["image_grid_thw"][0].tolist()
+        # An image's patch holds it twice; a video's holds two neighbouring frames.
+        single = each["pixel_values"].reshape(-1, 2, rows * columns, 3, 2, 196)[..., 0, :]
+        pixels = single.permute(0, 2, 3, 1, 4).reshape(-1, 1176)
+        lists["pixel_values" if kind == "image" else "pixel_values_videos"] += pixels
+        lists[f"{kind}_grid_thw"].append(torch.tensor([len(single), rows, columns]))
+        if kind == "video" and isinstance(processor, transformers.Qwen2_5_VLProcessor):
+            lists["second_per_grid_ts"].append(torch.tensor(2 / part.get("fps", 2)))
+        texts.append(f"<|{kind}_pad|>" * (len(pixels) // 4))
+    inputs = _tokenised(processor, messages, texts)
+    ids = inputs["input_ids"]
+    kinds = (ids == processor.image_token_id) + 2 * (ids == processor.video_token_id)
+    stacked = {name: torch.stack(values) for name, values in lists.items()}
+    return {**inputs, **stacked, "mm_token_type_ids": kinds}
+
+
+@torch.inference_mode()
+def answer(checkpoint, messages, new_tokens, **settings):
+    inputs = inputs_for(checkpoint, messages)
+    output = model_of(checkpoint).generate(
+        **inputs,
+        max_new_tokens=new_tokens,
+        do_sample=False,
+        output_logits=True,
+        return_dict_in_generate=True,
+        **settings,
+    )
+    prompt_ids = inputs["input_ids"][0].tolist()
+    return SimpleNamespace(
+        prompt_ids=prompt_ids,
+        token_ids=output.sequences[0, len(prompt_ids) :].tolist(),
+        logits=torch.cat(output.logits).numpy(),
+    )

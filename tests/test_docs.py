@@ -1,0 +1,118 @@
+"""The commands and programs in the docs, run on tiny models."""
+
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import typer
+
+from mmexport import cli
+from mmexport.commands.options import spread_files
+from mmexport.diagnostics.doctor import diagnosis
+from tests import ROOT
+from tests.helpers import checkpoints
+from tests.helpers.media_files import write_audio, write_video
+from tests.helpers.support import CAT, ROCKET, pan, speech
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BUNDLES = {"smolvlm": "idefics3", "asr": "glm_asr", "ming": "ming_image"}
+BUNDLES |= dict.fromkeys(("qwen", "qwen-new"), "qwen2_vl")
+# `serve` does not return, and has tests of its own.
+ONLY_PARSED = re.compile(r"--target (tensorrt|cuda)( |$)|--devices|^mmexport serve")
+
+
+def blocks(language, wanted):
+    for page in PAGES:
+        found = re.findall(
+            rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE
+        )
+        for number, block in enumerate(found):
+            if re.search(wanted, block, re.MULTILINE):
+                yield pytest.param(block, id=f"{page.stem}-{number}")
+
+
+@pytest.fixture
+def desk(bundle, checkpoint, samples, tmp_path, monkeypatch):
+    """Puts whatever a block names in the current folder, where a hub id is a path too."""
+    monkeypatch.chdir(tmp_path)
+    folders = {
+        "HuggingFaceTB/SmolVLM-256M-Instruct": lambda: checkpoint("idefics3"),
+        "Qwen/Qwen2-VL-2B-Instruct": lambda: checkpoint("qwen2_vl"),
+        "photos/": lambda: samples("qwen2_vl").parent,
+        "tower": lambda: bundle("qwen2_vl").folder,
+        **{name: lambda kind=kind: bundle(kind).folder for name, kind in BUNDLES.items()},
+    }
+
+    def lay_out(block):
+        for name in folders.keys() & set(re.findall(r"[\w./-]+", block)):
+            shutil.copytree(folders[name](), name)
+        if "7B" in block:
+            checkpoints.qwen2_vl(Path("Qwen/Qwen2-VL-7B-Instruct"), {"num_hidden_layers": 4})
+        for name in re.findall(r"\w+\.(?:png|jpg)", block):
+            shutil.copy(CAT if name.endswith("png") else ROCKET, name)
+        write_video("clip.mp4", pan(20, (96, 64)), codec="mpeg4", pixel_format="yuv420p")
+        write_audio("talk.m4a", speech(2), 16000, "aac")
+        (line,) = re.findall(r"```json\n(.*)", (ROOT / "docs" / "serving.md").read_text())
+        Path("in.jsonl").write_text(line)
+        shutil.copy(CAT, "cat.png")
+
+    return lay_out
+
+
+@pytest.mark.parametrize("block", [*blocks("sh", "^mmexport ")])
+def test_commands_run_or_if_they_need_a_gpu_parse(desk, block):
+    desk(block)
+    group, needs_gpu = typer.main.get_command(cli.app), False
+    for line in re.findall(r"^mmexport .*", block.replace("\\\n", ""), re.MULTILINE):
+        name, *arguments = spread_files(shlex.split(line, comments=True)[1:])
+        # A command that makes nothing new needs what the one before it needed.
+        needs_gpu = bool(ONLY_PARSED.search(line)) or (needs_gpu and " -o " not in line)
+        context = group.commands[name].make_context(name, arguments)
+        assert not context.args
+        if not needs_gpu:
+            context.command.invoke(context)
+
+
+@pytest.mark.parametrize("block", [*blocks("python", "^from mmexport import")])
+def test_programs_run(desk, block, capsys):
+    desk(block)
+    exec(block, {})
+    assert capsys.readouterr().out
+
+
+def test_links_between_pages_lead_somewhere():
+    for page in PAGES:
+        for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            anchors = [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+            assert not anchor or anchor in anchors, f"{page.name} links to {file}#{anchor}"
+    assert all(f"(docs/{page.name})" in PAGES[0].read_text() for page in PAGES[1:])
+
+
+def test_the_wheel_is_typed_and_licensed_and_holds_only_the_package(tmp_path):
+    subprocess.run(
+        [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT
+    )
+    (wheel,) = map(zipfile.ZipFile, tmp_path.iterdir())
+    info = f"mmexport-{cli.__version__}.dist-info"
+    assert {name.partition("/")[0] for name in wheel.namelist()} == {"mmexport", info}
+    assert {"mmexport/py.typed", f"{info}/licenses/LICENSE"} < set(wheel.namelist())
+    assert b"License-Expression: Apache-2.0" in wheel.read(f"{info}/METADATA")
+
+
+def test_doctor_lists_gpus_and_says_what_is_missing(stand_in_gpu, monkeypatch):
+    monkeypatch.setitem(sys.modules, "fastapi", None)
+    monkeypatch.setitem(sys.modules, "tensorrt", None)
+    text = "\n".join(diagnosis())
+    assert "2: Stand-in GPU, SM89" in text
+    assert "extras that fit GPU 0: tensorrt, tensorrt-rtx, cuda\n" in text
+    assert "cpu: runs" in text
+    assert re.search(r"tensorrt-rtx [\d.]+: runs; builds engines", text)
+    assert re.search(r"tensorrt: cannot run: .* -m pip install 'mmexport\[tensorrt\]'", text)
+    assert re.search(r"serve: run .* -m pip install 'mmexport\[serve\]'", text)
