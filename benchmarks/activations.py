@@ -7,7 +7,7 @@ import onnx_ir as ir
 from benchmarks.commands import mmexport, parse_arguments, scratch_folder
 from mmexport.export.engines.builder import EngineJob
 from mmexport.export.finalize import lower_stages
-from mmexport.export.plan.stages import Recipe
+from mmexport.export.plan.stages import StagePlan
 from mmexport.runtime.bundle.components import Range
 from mmexport.runtime.bundle.folder import Bundle
 from mmexport.runtime.bundle.preprocessing import Square
@@ -37,7 +37,7 @@ def cell_of(bundle, component):
     smaller = {each: quartered(profile, image) for each, profile in component.profiles.items()}
     engines = []
     for each in (component.model_copy(update={"profiles": smaller}), component):
-        (stage,) = lower_stages(bundle, each, RTX, Recipe.behind(component, RTX))
+        (stage,) = lower_stages(bundle, each, RTX, StagePlan.behind(component, RTX))
         engines.append(EngineJob(bundle, RTX, each, stage).build())
     nodes = ir.load(bundle.folder / stage.graph).graph
     matmuls = sum(n.op_type == "MatMul" and n.name.startswith("layers.0/") for n in nodes)

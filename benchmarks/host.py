@@ -13,10 +13,10 @@ from mmexport.runtime.backends.cuda import CUDA_MODULE
 from mmexport.runtime.backends.selection import place
 from mmexport.runtime.bundle.folder import Bundle
 from mmexport.runtime.enums import Lowering, Target
-from mmexport.runtime.executor.executor import LoadedModel
+from mmexport.runtime.executor.executor import Executor
 from mmexport.runtime.inputs.messages import read_messages
 from mmexport.runtime.result import finish
-from mmexport.runtime.sampling.params import override
+from mmexport.runtime.sampling.params import resolve_params
 from tests.helpers import checkpoints
 from tests.helpers.support import ask
 from tests.stand_ins.cuda_runtime import CudaDriver
@@ -52,13 +52,13 @@ def idle_model(bundle, cuda):
     with pytest.MonkeyPatch.context() as patch:
         for name, module in idle.items():
             patch.setitem(sys.modules, name, module)
-        yield LoadedModel(bundle, place(bundle.manifest, RTX, RTX, [0]))
+        yield Executor(bundle, place(bundle.manifest, RTX, RTX, [0]))
 
 
 def microseconds(model, settings, context, tokens=NEW_TOKENS):
     """Everything from one token to the next: scheduler, decoder, sampler and text."""
-    filler = "~" * (context - len(model.prompter(read_messages(ask("")))))
-    sampling = override(model.manifest.sampling, settings | {"max_new_tokens": tokens})
+    filler = "~" * (context - len(model.prompt_builder(read_messages(ask("")))))
+    sampling = resolve_params(model.manifest.sampling, settings | {"max_new_tokens": tokens})
     result = finish(model.answer(read_messages(ask(filler)), sampling))
     assert len(result.token_ids) == tokens
     return 1e6 / result.decode_tokens_per_second

@@ -17,7 +17,7 @@ from mmexport.runtime.backends.ort import OrtBackend
 from mmexport.runtime.backends.selection import Placement
 from mmexport.runtime.bundle.folder import Bundle
 from mmexport.runtime.enums import Target
-from mmexport.runtime.executor.executor import LoadedModel
+from mmexport.runtime.executor.executor import Executor
 from mmexport.runtime.inputs.messages import read_messages
 from tests.helpers.support import PHOTOS, ask
 
@@ -70,14 +70,14 @@ def alone(bundle):
 
 def agreement(bundle, backend, answers):
     """The bundle is fed transformers' tokens."""
-    model, logits = LoadedModel(bundle, Placement.on(backend)), [[] for _ in answers]
+    model, logits = Executor(bundle, Placement.on(backend)), [[] for _ in answers]
 
     def next_token(number, prediction):
         own, tokens = logits[number], answers[number][1].token_ids
         own.append(prediction.logits())
         return tokens[len(own) - 1] if len(own) < len(tokens) else None
 
-    prompts = (model.prompter(turns) for turns, _ in answers)
+    prompts = (model.prompt_builder(turns) for turns, _ in answers)
     batch = bundle.manifest.limits.max_batch
     follow(model.decoder, batch, ((p, model.tower.encode(p.media)) for p in prompts), next_token)
     ours = torch.from_numpy(np.concatenate(logits)).log_softmax(1)

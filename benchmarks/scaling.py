@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks.commands import mmexport, release_freed_memory, scratch_folder
 from mmexport import Pipeline
 from mmexport.diagnostics.roofline import peak_memory, resident_bytes
-from mmexport.export.options import WantedLimits
+from mmexport.export.options import LimitOptions
 from mmexport.export.portable.source_model import plan_manifest, read_source
 from mmexport.export.portable.trace import assemble
 from mmexport.export.portable.weights import WeightStore
@@ -93,7 +93,7 @@ def tracing(scratch):
         model = read_source(Source(model=str(source)))
         steps, decoder = (
             model.definition.decoder,
-            plan_manifest(model, FP32, WantedLimits()).decoder,
+            plan_manifest(model, FP32, LimitOptions()).decoder,
         )
         (store := WeightStore(scratch / "weights", FP32)).write(weights_of(steps), model.checkpoint)
         started = time.perf_counter()

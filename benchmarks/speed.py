@@ -12,7 +12,7 @@ from benchmarks.quantization import MODEL, write_requests
 from mmexport.diagnostics.bench import Timing, bench, contender_of, speedup
 from mmexport.diagnostics.roofline import bytes_per_token
 from mmexport.export.sample_request import PROMPT
-from mmexport.runtime.backends.selection import Chosen
+from mmexport.runtime.backends.selection import SelectedBackends
 from mmexport.runtime.bundle.folder import Bundle
 from mmexport.runtime.enums import Target
 from mmexport.runtime.executor.executor import load_model
@@ -23,7 +23,7 @@ from tests.helpers.support import CAT, PHOTOS, ask, speech
 SMOLVLM, NEW_TOKENS = "SmolVLM-256M", 64
 MODELS, SCHEMES = (SMOLVLM, "Qwen2-VL-2B", "GLM-ASR-Nano"), ("fp32", "w8a8")
 RATIOS = ("tower", "first_token", "decode", "request")
-CPU = Chosen(Target.CPU, Target.CPU, (0,))
+CPU = SelectedBackends(Target.CPU, Target.CPU, (0,))
 
 
 def parse_arguments():

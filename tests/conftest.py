@@ -15,7 +15,7 @@ import pytest
 from filelock import FileLock
 
 from mmexport.export.build import build
-from mmexport.export.options import BuildOptions, WantedLimits, WantedQuantization
+from mmexport.export.options import BuildOptions, LimitOptions, QuantizationOptions
 from mmexport.export.portable import trace as portable_trace
 from mmexport.export.rebuild import rebuild
 from mmexport.runtime.backends.ort import OrtBackend
@@ -133,7 +133,7 @@ def bundle(checkpoint, once):
                 Target.CUDA,
                 Target.TENSORRT_RTX,
             ]
-        limits = WantedLimits(MAX_CONTEXT, max_batch=1 if "ming_image" in name else 3)
+        limits = LimitOptions(MAX_CONTEXT, max_batch=1 if "ming_image" in name else 3)
         options = BuildOptions(targets, Precision(precision), limits, engines)
         return Bundle.open(once(key, lambda folder: build(source, folder, options, print)))
 
@@ -169,8 +169,8 @@ def quantized(checkpoint, samples, once):
     """fp16 has every target that takes the scheme. fp32 is for `cpu`, and bf16 for `cuda`."""
 
     def get(name, scheme, precision="fp16"):
-        wanted = WantedQuantization(Scheme(scheme), calibration=samples(name))
-        limits = WantedLimits(MAX_CONTEXT, max_batch=1 if "ming_image" in name else 3)
+        wanted = QuantizationOptions(Scheme(scheme), calibration=samples(name))
+        limits = LimitOptions(MAX_CONTEXT, max_batch=1 if "ming_image" in name else 3)
         every = [Target.CPU, *[Target.CUDA] * (scheme != "fp8"), Target.TENSORRT_RTX]
         targets = {"fp32": [Target.CPU], "fp16": every, "bf16": [Target.CUDA]}[precision]
         options = BuildOptions(targets, Precision(precision), limits, quantization=wanted)

@@ -82,7 +82,7 @@ def test_a_backend_that_crashes_hides_no_other(checkpoint, monkeypatch, tmp_path
 def on_rtx(bundle, request):
     """A model, its prompt, and what the CPU gives for that."""
     cpu = backend.load(bundle("qwen2_vl"), Target.CPU)
-    prompt = cpu.prompter(read_messages(QUESTION))
+    prompt = cpu.prompt_builder(read_messages(QUESTION))
     built = bundle("qwen2_vl", "fp16")
     request.getfixturevalue("stand_in_gpu").accept_engines_of(built)
     return backend.load(built, Target.TENSORRT_RTX), prompt, checks.record(cpu, prompt, 6)

@@ -17,13 +17,13 @@ from mmexport.runtime.backends.availability import unusable_reason
 from mmexport.runtime.backends.selection import place
 from mmexport.runtime.bundle.folder import Bundle
 from mmexport.runtime.enums import Target
-from mmexport.runtime.executor.executor import LoadedModel
+from mmexport.runtime.executor.executor import Executor
 from mmexport.runtime.executor.request import Request
 from mmexport.runtime.inputs.messages import read_messages
 from mmexport.runtime.inputs.prompt import Prompt
 from mmexport.runtime.result import Result, finish
 from mmexport.runtime.runners.tolerances import Check
-from mmexport.runtime.sampling.params import override
+from mmexport.runtime.sampling.params import resolve_params
 
 FIRST_TOKEN = ("first_token_seconds", "tower_seconds", "prefill_seconds")
 
@@ -41,7 +41,7 @@ def measure(job: Job, target: str, context: int) -> Facts:
 
     print("answering")
     model = load(bundle, target)
-    prompt = model.prompter(read_messages(job.messages))
+    prompt = model.prompt_builder(read_messages(job.messages))
     expected = checks.Expected(**np.load(job.expected))
     yield from _facts_of(checks.check_graphs(model, prompt, expected, job.batches))
     result = answer(model, job)
@@ -58,9 +58,9 @@ def measure(job: Job, target: str, context: int) -> Facts:
         yield {"decode": [{"batch": batch, "step_seconds": median(runs[1:]), "step_bytes": read}]}
 
 
-def answer(model: LoadedModel, job: Job) -> Result:
+def answer(model: Executor, job: Job) -> Result:
     greedy = {"max_new_tokens": job.new_tokens, "temperature": 0, "repetition_penalty": 1}
-    settings = override(model.manifest.sampling, greedy)
+    settings = resolve_params(model.manifest.sampling, greedy)
     return finish(model.answer(read_messages(job.messages), settings))
 
 
@@ -73,16 +73,16 @@ def _facts_of(made: Iterable[Check]) -> Facts:
         yield {"checks": [str(check)], **({"is_wrong": True} if check.failed else {})}
 
 
-def load(bundle: Bundle, target: Target) -> LoadedModel:
+def load(bundle: Bundle, target: Target) -> Executor:
     placement = place(bundle.manifest, target, target, (0,))
     for backend in (*placement.tower, *placement.decoder):
         backend.compiles_eagerly = True  # or TensorRT-RTX's general kernels would be timed
-    model = LoadedModel(bundle, placement, proves=True)
+    model = Executor(bundle, placement, proves=True)
     model.preload(tower=True)
     return model
 
 
-def step_seconds(model: LoadedModel, prompt: Prompt, batch: int, tokens: int) -> float:
+def step_seconds(model: Executor, prompt: Prompt, batch: int, tokens: int) -> float:
     """Under the scheduler, sampling included, over the steps that have all of the requests."""
     settings, started = greedy_in_full(model.manifest, tokens + batch + 1), perf_counter()
     room = model.manifest.limits.max_context - len(prompt)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mmexport.runtime.backends.base import Tensor
-from mmexport.runtime.executor.executor import LoadedModel
+from mmexport.runtime.executor.executor import Executor
 from mmexport.runtime.inputs.prompt import Prompt
 from mmexport.runtime.runners.decoder import DecoderRunner
 from mmexport.runtime.runners.probe import tolerance_of
@@ -25,7 +25,7 @@ class Expected(NamedTuple):
         return self.logits.argmax(axis=1).tolist()
 
 
-def record(model: LoadedModel, prompt: Prompt, tokens: int) -> Expected:
+def record(model: Executor, prompt: Prompt, tokens: int) -> Expected:
     rows = model.tower.encode(prompt.media)
     logits = [model.decoder.prefill(prompt, rows).logits().copy()]
     while len(logits) < tokens:
@@ -36,7 +36,7 @@ def record(model: LoadedModel, prompt: Prompt, tokens: int) -> Expected:
 
 
 def check_graphs(
-    model: LoadedModel, prompt: Prompt, expected: Expected, batches: Sequence[int]
+    model: Executor, prompt: Prompt, expected: Expected, batches: Sequence[int]
 ) -> Iterator[Check]:
     tolerance = _tolerance(model)
     rows = model.tower.encode(prompt.media, require_finite=False)
@@ -50,14 +50,14 @@ def check_graphs(
         yield _check_tokens(f"tokens, batch {batch}", picks, expected, tolerance)
 
 
-def check_answer(model: LoadedModel, token_ids: Sequence[int], expected: Expected) -> Check:
+def check_answer(model: Executor, token_ids: Sequence[int], expected: Expected) -> Check:
     """Up to its first other token, after which the two have different contexts."""
     same = [ours == theirs for ours, theirs in zip(token_ids, expected.token_ids, strict=False)]
     comparable = token_ids[: [*same, False].index(False) + 1]
     return _check_tokens("answer", list(enumerate(comparable)), expected, _tolerance(model))
 
 
-def _tolerance(model: LoadedModel) -> float:
+def _tolerance(model: Executor) -> float:
     return tolerance_of(model.tower.runner, model.decoder.runner)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from mmexport.export.options import WantedLimits
+from mmexport.export.options import LimitOptions
 from mmexport.export.sample_request import PROMPT
 from mmexport.runtime.bundle.contract import Record
 from mmexport.runtime.bundle.manifest import Source
@@ -48,5 +48,5 @@ class Job(Record):
     def expected(self) -> Path:
         return self.scratch / "expected.npz"
 
-    def limits(self, context: int) -> WantedLimits:
-        return WantedLimits(context, max(self.batches), self.max_image_tokens)
+    def limits(self, context: int) -> LimitOptions:
+        return LimitOptions(context, max(self.batches), self.max_image_tokens)

@@ -10,9 +10,9 @@ from benchmarks.gpu.backend import answer, medians
 from benchmarks.gpu.job import Facts, Job
 from mmexport.diagnostics.roofline import bytes_per_token
 from mmexport.export.build import build
-from mmexport.export.options import BuildOptions, WantedLimits
+from mmexport.export.options import BuildOptions, LimitOptions
 from mmexport.export.verify.reference import Reference
-from mmexport.runtime.backends.selection import Chosen
+from mmexport.runtime.backends.selection import SelectedBackends
 from mmexport.runtime.bundle.folder import Bundle
 from mmexport.runtime.enums import Precision, Target
 from mmexport.runtime.errors import MMExportError
@@ -23,11 +23,11 @@ from mmexport.runtime.inputs.messages import read_messages
 def export(job: Job) -> Facts:
     """The CPU bundle and its results, and then the graphs that every backend starts from."""
     context = min(job.contexts)
-    limits = WantedLimits(context, 1, job.max_image_tokens)
+    limits = LimitOptions(context, 1, job.max_image_tokens)
     options = BuildOptions([Target.CPU], Precision.FP32, limits)
     bundle, _ = build(job.source, job.scratch / "cpu", options, print)
-    model = load_model(bundle, Chosen(Target.CPU, Target.CPU, (0,)))
-    prompt = model.prompter(read_messages(job.messages))
+    model = load_model(bundle, SelectedBackends(Target.CPU, Target.CPU, (0,)))
+    prompt = model.prompt_builder(read_messages(job.messages))
     if len(prompt) + job.longest_answer > context:
         raise MMExportError(
             f"{len(prompt):,} prompt tokens and {job.longest_answer:,} new ones do not fit a "

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from mmexport.calibration.evaluate import ANSWER_TOKENS, follow, prepare
-from mmexport.calibration.layerwise import Passage, Piece, Shelf, stops
+from mmexport.calibration.layerwise import Chunk, ChunkSequence, TensorStore, layer_passes
 from mmexport.calibration.observers import StepStatistics
 from mmexport.calibration.quantizer import Quantizer
 from mmexport.calibration.samples import Sample
@@ -19,7 +19,7 @@ from mmexport.runtime.bundle.components import Component
 from mmexport.runtime.bundle.contract import PREFILL
 from mmexport.runtime.bundle.preprocessing import RotaryAngles
 from mmexport.runtime.errors import MMExportError
-from mmexport.runtime.executor.executor import LoadedModel
+from mmexport.runtime.executor.executor import Executor
 from mmexport.runtime.inputs.prompt import Prompt
 from mmexport.runtime.runners.decoder import Prediction
 from mmexport.runtime.runners.prefill import chunk_inputs, expert_runs
@@ -29,37 +29,39 @@ from mmexport.runtime.utils import Array, key_of
 ComponentPeaks = dict[str, dict[str, Peaks]]  # by step, and then by module
 
 
-def _decoder_bytes(model: LoadedModel, prompt: Prompt, is_judged: bool) -> int:
+def _decoder_bytes(model: Executor, prompt: Prompt, is_held_out: bool) -> int:
     """The tower's rows and their copy, the hidden state, and the logits to compare with."""
     logits = model.manifest.decoder.ports.get("logits")
     values = 3 * (len(prompt) + ANSWER_TOKENS) * model.manifest.row_width
-    return 4 * (values + (ANSWER_TOKENS * int(logits.shape[1]) if logits and is_judged else 0))
+    return 4 * (values + (ANSWER_TOKENS * int(logits.shape[1]) if logits and is_held_out else 0))
 
 
-class Study:
-    """Statistics come from the `watched` samples, and results to compare with from the `judged`."""
+class Calibrator:
+    """Gathers statistics on `calibration_set`, and results to compare with on `held_out`."""
 
     def __init__(
         self,
         modules: Mapping[str, Modules],
-        watched: Sequence[Sample],
-        judged: Sequence[Sample],
-        scratch: Shelf,
+        calibration_set: Sequence[Sample],
+        held_out: Sequence[Sample],
+        scratch: TensorStore,
         device: torch.device,
         progress: Callable[[str], None],
     ) -> None:
         self._modules, self._scratch = modules, scratch
-        self._samples = list(dict.fromkeys([*judged, *watched]))
-        self._watched = {self._samples.index(sample) for sample in watched}
-        self._judged, self._device, self._progress = len(judged), device, progress
-        self.digest = key_of(self._watched, self._judged)  # of all that the model is given
+        self._samples = list(dict.fromkeys([*held_out, *calibration_set]))
+        self._calibration_set = {self._samples.index(sample) for sample in calibration_set}
+        self._held_out, self._device, self._progress = len(held_out), device, progress
+        self.digest = key_of(
+            self._calibration_set, self._held_out
+        )  # of all that the model is given
         self.prompts: list[Prompt] = []
         self.disk_bytes = 0  # that running will add to the shelves
-        self._items: list[list[tuple[int, list[Piece]]]] = []  # of each sample: tokens and calls
+        self._items: list[list[tuple[int, list[Chunk]]]] = []  # of each sample: tokens and calls
         self.peaks: dict[str, ComponentPeaks] = {name: {} for name in modules}
         self.score_peaks = dict.fromkeys(modules, 0.0)
 
-    def read_samples(self, model: LoadedModel) -> None:
+    def read_samples(self, model: Executor) -> None:
         """Needs no weights, so a bad sample is found at once."""
         sides = (tower := model.manifest.tower).dimensions
         for number, sample in enumerate(self._samples):
@@ -67,79 +69,83 @@ class Study:
             self.prompts += [replace(prompt, media=())] if prompt else []
             if prompt:
                 self._add_to_digest([prompt.token_ids, prompt.positions])
-                self.disk_bytes += _decoder_bytes(model, prompt, is_judged=number < self._judged)
+                self.disk_bytes += _decoder_bytes(
+                    model, prompt, is_held_out=number < self._held_out
+                )
             self._items.append([])
             with sample.named_in_errors():
                 for index, item in enumerate(media):
-                    pieces: list[Piece] = []
+                    chunks: list[Chunk] = []
                     for inputs in item.tower_batches(1):
                         self._add_to_digest(inputs.values())
                         rows = layer_rows(tower, item, inputs)
                         self.disk_bytes += 4 * rows * (sides.width + 2 * sides.head_dim)
-                        pieces.append(self._piece(tower, (number, index, len(pieces)), inputs))
-                    self._items[-1].append((item.tokens, pieces))
-        if not any(self._items[number] for number in self._watched):
+                        chunks.append(self._chunk(tower, (number, index, len(chunks)), inputs))
+                    self._items[-1].append((item.tokens, chunks))
+        if not any(self._items[number] for number in self._calibration_set):
             kinds = " or ".join(model.manifest.media.kinds)
             raise MMExportError(
                 f"the calibration samples hold no {kinds}, and text alone gives statistics that "
                 "spoil answers about media: add some"
             )
 
-    def run(self, model: LoadedModel, quantizers: Mapping[str, Quantizer], expected: Shelf) -> None:
+    def run(
+        self, model: Executor, quantizers: Mapping[str, Quantizer], expected: TensorStore
+    ) -> None:
         """`model` is the unquantised one, and `expected` gets its results."""
         manifest = model.manifest
-        calls = [[piece] for items in self._items for _, pieces in items for piece in pieces]
-        self._walk({"tower": len(self._modules["tower"].steps)}, calls, quantizers)
-        for number in range(self._judged):
+        calls = [[chunk] for items in self._items for _, chunks in items for chunk in chunks]
+        self._run_layers({"tower": len(self._modules["tower"].steps)}, calls, quantizers)
+        for number in range(self._held_out):
             if (rows := self._rows(number)) is not None:
                 expected["rows", number] = {"rows": rows}
         if not manifest.decoders:
             return
         prompts = (self._answered if manifest.writes_text else self._with_states)(model, expected)
-        passages = [self._passage(model, n, prompts[n]) for n in sorted(self._watched)]
+        sequences = [self._sequence(model, n, prompts[n]) for n in sorted(self._calibration_set)]
         # A decoder's last step has no matrix to study.
         depths = {each.name: len(self._modules[each.name].steps) - 1 for each in manifest.decoders}
-        self._walk(depths, passages, quantizers)
+        self._run_layers(depths, sequences, quantizers)
 
     def _add_to_digest(self, arrays: Iterable[Array]) -> None:
         self.digest = key_of(self.digest, [sha256(each.tobytes()).digest() for each in arrays])
 
-    def _walk(
+    def _run_layers(
         self,
         depths: Mapping[str, int],
-        passages: Sequence[Passage],
+        sequences: Sequence[ChunkSequence],
         quantizers: Mapping[str, Quantizer],
     ) -> None:
         modules = {
             n: self._modules[n]._replace(steps=self._modules[n].steps[:d])
             for n, d in depths.items()
         }
-        watched = [each for each in passages if each[0].key[0] in self._watched]
-        others = [each for each in passages if each[0].key[0] not in self._watched]
+        calibration_set = [each for each in sequences if each[0].key[0] in self._calibration_set]
+        others = [each for each in sequences if each[0].key[0] not in self._calibration_set]
         leader, depth = next(iter(depths.items()))
-        for index, stop in enumerate(stops(modules, self._scratch, self._device), 1):
+        for index, layer in enumerate(layer_passes(modules, self._scratch, self._device), 1):
             self._progress(f"calibrating the {leader}: step {index} of {depth}")
             seen = {
                 name: quantizers[name].statistics(step) if name in quantizers else StepStatistics()
-                for name, step in stop.steps.items()
+                for name, step in layer.steps.items()
             }
-            stop.advance(watched, seen)
-            stop.advance(others, {})
-            for name, step in stop.steps.items():
+            layer.advance(calibration_set, seen)
+            layer.advance(others, {})
+            for name, step in layer.steps.items():
                 self.peaks[name][step.name] = dict(seen[name].peaks)
                 self.score_peaks[name] = max(self.score_peaks[name], seen[name].score_peak)
                 if name in quantizers:
-                    quantizers[name].study(stop, seen[name])
+                    quantizers[name].observe(layer, seen[name])
             seen.clear()
 
-    def _answered(self, model: LoadedModel, expected: Shelf) -> list[Prompt]:
+    def _answered(self, model: Executor, expected: TensorStore) -> list[Prompt]:
         """Each prompt with its greedy answer."""
         self._progress(f"answering {len(self.prompts)} samples with the unquantised model")
         manifest, answers = model.manifest, [list[int]() for _ in self.prompts]
 
         def next_token(number: int, prediction: Prediction) -> int | None:
             answer, logits = answers[number], torch.from_numpy(prediction.logits())
-            if number < self._judged:
+            if number < self._held_out:
                 expected["logits", number, len(answer)] = {"logits": logits}
             room = min(ANSWER_TOKENS, manifest.limits.max_context - len(self.prompts[number]))
             token = int(logits.argmax())
@@ -152,8 +158,8 @@ class Study:
         del model.decoder  # and its cache
         return list(map(Prompt.continued, self.prompts, answers))
 
-    def _with_states(self, model: LoadedModel, expected: Shelf) -> list[Prompt]:
-        for number, (prompt, rows) in zip(range(self._judged), self._with_rows(), strict=False):
+    def _with_states(self, model: Executor, expected: TensorStore) -> list[Prompt]:
+        for number, (prompt, rows) in zip(range(self._held_out), self._with_rows(), strict=False):
             states = model.state_runner.states(prompt, rows)["query_states"]
             expected["states", number] = {"states": torch.from_numpy(states)}
         return self.prompts
@@ -168,14 +174,14 @@ class Study:
 
     def _rows(self, number: int) -> torch.Tensor | None:
         rows = [
-            torch.cat([self._scratch[piece]["media_rows"][0] for piece in pieces])[:tokens]
-            for tokens, pieces in self._items[number]
+            torch.cat([self._scratch[chunk]["media_rows"][0] for chunk in chunks])[:tokens]
+            for tokens, chunks in self._items[number]
         ]
         return torch.cat(rows) if rows else None
 
-    def _passage(self, model: LoadedModel, number: int, prompt: Prompt) -> Passage:
+    def _sequence(self, model: Executor, number: int, prompt: Prompt) -> ChunkSequence:
         manifest, rows = model.manifest, self._rows(number)
-        angles, pieces = RotaryAngles(manifest.positions.rotary), list[Piece]()
+        angles, chunks = RotaryAngles(manifest.positions.rotary), list[Chunk]()
         runs = expert_runs(prompt) if len(manifest.decoders) > 1 else [(False, range(len(prompt)))]
         for is_media, run in runs:
             component = manifest.decoders[is_media]
@@ -186,18 +192,18 @@ class Study:
                 inputs["merge_index"] = np.where(index >= 0, index - used[:1].sum(), index)
                 own = rows[used].numpy() if rows is not None and len(used) else None
                 inputs["media_rows"] = np.zeros((1, manifest.row_width)) if own is None else own
-                pieces.append(self._piece(component, (number, len(pieces)), inputs))
-        return pieces
+                chunks.append(self._chunk(component, (number, len(chunks)), inputs))
+        return chunks
 
-    def _piece(
+    def _chunk(
         self, component: Component, key: tuple[int, ...], inputs: Mapping[str, Array]
-    ) -> Piece:
-        piece = Piece(component.name, key)
-        self._scratch[piece] = {
+    ) -> Chunk:
+        chunk = Chunk(component.name, key)
+        self._scratch[chunk] = {
             name: torch.from_numpy(
                 np.array(values, "float32" if "float" in port.dtype else port.dtype)
             )
             for name, values in inputs.items()
             if (port := component.ports.get(name))
         }
-        return piece
+        return chunk

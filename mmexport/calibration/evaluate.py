@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import torch
 
-from mmexport.calibration.layerwise import Shelf
+from mmexport.calibration.layerwise import TensorStore
 from mmexport.calibration.observers import spread
 from mmexport.calibration.samples import Sample
 from mmexport.runtime.backends.base import Tensor
 from mmexport.runtime.bundle.manifest import Manifest
 from mmexport.runtime.errors import non_finite_error
-from mmexport.runtime.executor.executor import LoadedModel
+from mmexport.runtime.executor.executor import Executor
 from mmexport.runtime.inputs.prompt import Prompt
 from mmexport.runtime.media.processors.base import PlannedMedia
 from mmexport.runtime.media.processors.registry import plan_media
@@ -24,13 +24,13 @@ CACHE_BYTES = 1 << 30
 LARGEST_BATCH = 32
 
 
-def prepare(model: LoadedModel, sample: Sample) -> tuple[Sequence[PlannedMedia], Prompt | None]:
+def prepare(model: Executor, sample: Sample) -> tuple[Sequence[PlannedMedia], Prompt | None]:
     """A tower's own bundle has no prompt."""
     manifest = model.manifest
     with sample.named_in_errors():
         turns = sample.turns(manifest.media)
         if manifest.decoders:
-            prompt = model.prompter(turns)
+            prompt = model.prompt_builder(turns)
             return prompt.media, prompt
         items = [item for turn in turns for item in turn.media]
         return plan_media(
@@ -38,7 +38,7 @@ def prepare(model: LoadedModel, sample: Sample) -> tuple[Sequence[PlannedMedia],
         ), None
 
 
-def measure(model: LoadedModel, samples: Sequence[Sample], expected: Shelf) -> dict[str, float]:
+def measure(model: Executor, samples: Sequence[Sample], expected: TensorStore) -> dict[str, float]:
     """The figures of a `Quality`. `expected` is keyed by what it holds and the sample's number."""
     errors: dict[str, list[float]] = {"rows": [], "states": []}
 
@@ -72,7 +72,7 @@ def measure(model: LoadedModel, samples: Sequence[Sample], expected: Shelf) -> d
 
 
 class _Scores:
-    def __init__(self, expected: Shelf) -> None:
+    def __init__(self, expected: TensorStore) -> None:
         self._expected = expected
         self._steps: dict[int, int] = {}
         self.agreements: list[bool] = []

@@ -4,14 +4,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mmexport.calibration.observers import moments_of, output_error
+from mmexport.calibration.observers import hessian_of, output_error
 from mmexport.calibration.rounding import (
     Kind,
-    Rounded,
+    QuantizedTensor,
     as_stored,
     full_scales,
     in_blocks,
-    round_plainly,
+    round_to_nearest,
     storage_type,
     weight_levels,
 )
@@ -24,17 +24,17 @@ _STRIDE = 64  # inputs rounded between two updates of all the rest
 GROUP = 8  # experts that share each of GPTQ's many small steps
 
 
-def round_with_feedback(weight: Tensor, moments: Tensor, kind: Kind, dtype: torch.dtype) -> Rounded:
-    """`weight` is [..., inputs, outputs], and `moments` the sum of x'x over its input rows."""
+def gptq(weight: Tensor, hessian: Tensor, kind: Kind, dtype: torch.dtype) -> QuantizedTensor:
+    """`weight` is [..., inputs, outputs], and `hessian` the sum of x'x over its input rows."""
     blocks = in_blocks(weight.float(), kind)
     *stack, count, size, outputs = blocks.shape
     if spare := count * size - weight.shape[-2]:
-        moments = functional.pad(moments, (0, spare, 0, spare))
-    energies = moments.diagonal(dim1=-2, dim2=-1)
+        hessian = functional.pad(hessian, (0, spare, 0, spare))
+    energies = hessian.diagonal(dim1=-2, dim2=-1)
     scales = _best_scales(blocks, energies.unflatten(-1, (count, size)), kind, dtype)
     # The inputs that matter most go first, while the most others can make up for them.
     order = energies.argsort(dim=-1, descending=True)
-    feedback = _feedback(moments, order)
+    feedback = _feedback(hessian, order)
     by_row = order[..., None].expand(*stack, -1, outputs)
     rest = blocks.flatten(-3, -2).gather(-2, by_row)
     levels = torch.empty_like(rest, dtype=storage_type(kind))
@@ -50,7 +50,9 @@ def round_with_feedback(weight: Tensor, moments: Tensor, kind: Kind, dtype: torc
             rows[..., index + 1 :, :].addcmul_(shares, row[..., None, :], value=-1)
         rest[..., own.stop :, :] -= feedback[..., own, own.stop :].mT @ rows
     undone = order.argsort(dim=-1)[..., None].expand_as(levels)
-    return Rounded(kind, levels.view(torch.int8).gather(-2, undone).view(levels.dtype), scales)
+    return QuantizedTensor(
+        kind, levels.view(torch.int8).gather(-2, undone).view(levels.dtype), scales
+    )
 
 
 def _best_scales(blocks: Tensor, energies: Tensor, kind: Kind, dtype: torch.dtype) -> Tensor:
@@ -65,11 +67,11 @@ def _best_scales(blocks: Tensor, energies: Tensor, kind: Kind, dtype: torch.dtyp
     return best
 
 
-def _feedback(moments: Tensor, order: Tensor) -> Tensor:
+def _feedback(hessian: Tensor, order: Tensor) -> Tensor:
     """Row i: how much of input i's error each later input takes."""
     backwards = order.flip(-1)
-    ordered = moments.gather(-2, backwards[..., :, None].expand_as(moments))
-    ordered = ordered.gather(-1, backwards[..., None, :].expand_as(moments))
+    ordered = hessian.gather(-2, backwards[..., :, None].expand_as(hessian))
+    ordered = ordered.gather(-1, backwards[..., None, :].expand_as(hessian))
     diagonal = ordered.diagonal(dim1=-2, dim2=-1)
     diagonal += DAMPING * diagonal.mean(dim=-1, keepdim=True) + torch.finfo(torch.float32).tiny
     # Factoring in reverse gives the inverse's upper factor without forming the inverse.
@@ -81,7 +83,7 @@ def _feedback(moments: Tensor, order: Tensor) -> Tensor:
 
 def quantize_experts(
     gate_up: Tensor, down: Tensor, routed: Tensor | None, is_small: bool, dtype: torch.dtype
-) -> tuple[list[tuple[Rounded, float]], int]:
+) -> tuple[list[tuple[QuantizedTensor, float]], int]:
     """Both stacks with their worst expert's error, and how many experts had no rows.
 
     A row of `routed` is an input, followed by every expert's weight for it.
@@ -103,19 +105,21 @@ def quantize_experts(
 
 def _quantize(
     weights: Tensor, rows: list[Tensor], kind: Kind, dtype: torch.dtype
-) -> tuple[Rounded, float]:
-    rounded, worst = round_plainly(weights, kind, dtype), 0.0
+) -> tuple[QuantizedTensor, float]:
+    rounded, worst = round_to_nearest(weights, kind, dtype), 0.0
     if used := [index for index, own in enumerate(rows) if len(own)]:
-        moments = torch.stack([moments_of(rows[index]) for index in used])
-        better = round_with_feedback(weights[used], moments, kind, dtype)
+        hessian = torch.stack([hessian_of(rows[index]) for index in used])
+        better = gptq(weights[used], hessian, kind, dtype)
         rounded.values[used], rounded.scales[used] = better.values, better.scales
     for index in used:
-        own = Rounded(kind, rounded.values[index], rounded.scales[index])
+        own = QuantizedTensor(kind, rounded.values[index], rounded.scales[index])
         worst = max(worst, output_error(rows[index], weights[index], own))
     return rounded, worst
 
 
-def _joined(groups: list[tuple[Rounded, float]]) -> tuple[Rounded, float]:
+def _joined(groups: list[tuple[QuantizedTensor, float]]) -> tuple[QuantizedTensor, float]:
     parts, errors = zip(*groups, strict=True)
     values = torch.cat([part.values for part in parts])
-    return Rounded(parts[0].kind, values, torch.cat([part.scales for part in parts])), max(errors)
+    return QuantizedTensor(parts[0].kind, values, torch.cat([part.scales for part in parts])), max(
+        errors
+    )

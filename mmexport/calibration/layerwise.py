@@ -15,11 +15,11 @@ from mmexport.graphs.torch_backend import Modules, call_step
 from mmexport.runtime.errors import ShortageError
 from mmexport.runtime.utils import key_of
 
-TRIAL_PASSAGES = 3
+TRIAL_SEQUENCES = 3
 LARGEST_WIDENED = 1 << 27  # values. Tables and stacks of experts are converted as they are read.
 
 
-class Shelf:
+class TensorStore:
     """A key is anything whose repr tells it from the others."""
 
     def __init__(self, folder: Path) -> None:
@@ -52,7 +52,7 @@ class Shelf:
 
 
 @dataclass(frozen=True)
-class Piece:
+class Chunk:
     """One call of a component. Its tensors are on the shelf, with itself as the key."""
 
     component: str
@@ -60,51 +60,53 @@ class Piece:
 
 
 # Pieces that share a cache, in order: a prompt and its answer, or else one call of a tower.
-Passage = Sequence[Piece]
+ChunkSequence = Sequence[Chunk]
 
 
 @dataclass
-class Stop:
+class LayerPass:
     """The steps at one depth. Two decoders over one cache have one each."""
 
-    shelf: Shelf
+    store: TensorStore
     device: torch.device
     steps: Mapping[str, Step]  # by component
     weights: dict[str, dict[str, Tensor]] = field(default_factory=dict)
-    _trials: list[tuple[list[dict[str, Tensor]], Passage, list[Tensor]]] = field(
+    _trials: list[tuple[list[dict[str, Tensor]], ChunkSequence, list[Tensor]]] = field(
         default_factory=list
     )
 
-    def advance(self, passages: Sequence[Passage], seen: Mapping[str, StepStatistics]) -> None:
+    def advance(
+        self, sequences: Sequence[ChunkSequence], seen: Mapping[str, StepStatistics]
+    ) -> None:
         """Passages that are watched by `seen` may also serve in trials."""
-        gap = max(len(passages) // TRIAL_PASSAGES, 1)
-        for number, passage in enumerate(passages):
-            values = [self.shelf[piece] for piece in passage]
-            results = list(self._run(passage, values, self.weights, seen))
-            if seen and number % gap == 0 and len(self._trials) < TRIAL_PASSAGES:
-                self._trials.append((values, passage, [next(iter(r.values())) for r in results]))
-            for piece, before, after in zip(passage, values, results, strict=True):
-                self.shelf[piece] = before | after
+        gap = max(len(sequences) // TRIAL_SEQUENCES, 1)
+        for number, sequence in enumerate(sequences):
+            values = [self.store[chunk] for chunk in sequence]
+            results = list(self._run(sequence, values, self.weights, seen))
+            if seen and number % gap == 0 and len(self._trials) < TRIAL_SEQUENCES:
+                self._trials.append((values, sequence, [next(iter(r.values())) for r in results]))
+            for chunk, before, after in zip(sequence, values, results, strict=True):
+                self.store[chunk] = before | after
 
-    def harm(self, component: str, changed: Mapping[str, Tensor]) -> float:
+    def sensitivity(self, component: str, changed: Mapping[str, Tensor]) -> float:
         """How far other weights move the step's result, as a squared relative error."""
         weights = self.weights | {component: self.weights[component] | dict(changed)}
         actual, expected = [], []
-        for values, passage, results in self._trials:
-            actual += [next(iter(r.values())) for r in self._run(passage, values, weights, {})]
+        for values, sequence, results in self._trials:
+            actual += [next(iter(r.values())) for r in self._run(sequence, values, weights, {})]
             expected += results
         return spread(*(torch.cat([x.flatten(0, -2) for x in xs]) for xs in (actual, expected)))
 
     def _run(
         self,
-        passage: Passage,
+        sequence: ChunkSequence,
         values: Sequence[Mapping[str, Tensor]],
         weights: Mapping[str, dict[str, Tensor]],
         seen: Mapping[str, StepStatistics],
     ) -> Iterator[dict[str, Tensor]]:
         caches = self._new_caches(values)
-        for piece, own in zip(passage, values, strict=True):
-            step, statistics = self.steps[piece.component], seen.get(piece.component)
+        for chunk, own in zip(sequence, values, strict=True):
+            step, statistics = self.steps[chunk.component], seen.get(chunk.component)
             block = step.block
             inputs = tuple(
                 caches[name][:, :, : _end_of(own)]
@@ -113,15 +115,15 @@ class Stop:
                 for name in block.inputs
             )
             watching = statistics.watching(block) if statistics else None
-            outputs = call_step(step, weights[piece.component], inputs, torch.float32, watching)
+            outputs = call_step(step, weights[chunk.component], inputs, torch.float32, watching)
             named = zip(block.outputs.items(), outputs, strict=True)
-            yield {step.port_name(name): x for (name, signal), x in named if not signal.updates}
+            yield {step.port_name(name): x for (name, spec), x in named if not spec.updates}
 
     def _new_caches(self, values: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
         caches = {}
-        for name, signal in next(iter(self.steps.values())).block.inputs.items():
-            if "context" in signal.shape:
-                _, heads, _, dim = signal.shape
+        for name, spec in next(iter(self.steps.values())).block.inputs.items():
+            if "context" in spec.shape:
+                _, heads, _, dim = spec.shape
                 shape = (1, int(heads), _end_of(values[-1]), int(dim))
                 caches[name] = torch.zeros(shape, device=self.device)
         return caches
@@ -131,15 +133,17 @@ def _end_of(values: Mapping[str, Tensor]) -> int:
     return int(values["past_lengths"]) + values["merge_index"].shape[1]
 
 
-def stops(components: Mapping[str, Modules], shelf: Shelf, device: torch.device) -> Iterator[Stop]:
+def layer_passes(
+    components: Mapping[str, Modules], store: TensorStore, device: torch.device
+) -> Iterator[LayerPass]:
     for steps in zip(*(each.steps for each in components.values()), strict=True):
-        stop = Stop(shelf, device, dict(zip(components, steps, strict=True)))
-        for component, step in stop.steps.items():
+        layer = LayerPass(store, device, dict(zip(components, steps, strict=True)))
+        for component, step in layer.steps.items():
             read = components[component].read
             stored = {name: read(weight).to(device) for name, weight in step.weights.items()}
-            stop.weights[component] = {
+            layer.weights[component] = {
                 name: x.float() if x.numel() <= LARGEST_WIDENED else x for name, x in stored.items()
             }
         del stored
-        yield stop
-        stop.weights.clear()
+        yield layer
+        layer.weights.clear()

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from mmexport.calibration.rounding import InputRounding, Rounded
+from mmexport.calibration.rounding import InputRounding, QuantizedTensor
 from mmexport.graphs.blocks import Block
 from mmexport.graphs.fp16_overflow import EXPERTS, SAFE_PEAK, Peaks
 from mmexport.graphs.layers import LayerNorm, Linear, RMSNorm
@@ -25,7 +25,7 @@ ROUTED_ROWS = 1 << 16
 LONGEST_OVER_MEDIAN = 3
 
 
-def moments_of(rows: Tensor) -> Tensor:
+def hessian_of(rows: Tensor) -> Tensor:
     rows = _capped(rows)
     return rows.T @ rows
 
@@ -37,11 +37,11 @@ def _capped(rows: Tensor) -> Tensor:
 
 
 def output_error(
-    rows: Tensor, weight: Tensor, rounded: Rounded, rounding: InputRounding | None = None
+    rows: Tensor, weight: Tensor, rounded: QuantizedTensor, rounding: InputRounding | None = None
 ) -> float:
     """What rounding does to a matmul's result, over that result's size."""
     inputs = rounding.rounded(rows) if rounding else rows
-    return math.sqrt(spread(inputs @ rounded.restored(len(weight)), rows @ weight))
+    return math.sqrt(spread(inputs @ rounded.dequantize(len(weight)), rows @ weight))
 
 
 def spread(actual: Tensor, expected: Tensor) -> float:
@@ -81,9 +81,9 @@ class RowSample:
 class MatrixStatistics:
     """Of one matmul's input rows."""
 
-    def __init__(self, width: int, device: torch.device, with_moments: bool) -> None:
+    def __init__(self, width: int, device: torch.device, with_hessian: bool) -> None:
         self.peak = 0.0
-        self.moments = torch.zeros(width, width, device=device) if with_moments else None
+        self.hessian = torch.zeros(width, width, device=device) if with_hessian else None
         self._sample = RowSample(KEPT_ROWS)
 
     @property
@@ -93,20 +93,20 @@ class MatrixStatistics:
     def add(self, rows: Tensor) -> None:
         self.peak = max(self.peak, _peak(rows))
         self._sample.add(rows)
-        if self.moments is not None:
+        if self.hessian is not None:
             rows = _capped(rows)
-            self.moments.addmm_(rows.T, rows)
+            self.hessian.addmm_(rows.T, rows)
 
 
 class StepStatistics:
     """Modules go by their names in the block. The block's own name is empty."""
 
-    def __init__(self, with_rows: bool = False, with_moments: bool = False) -> None:
+    def __init__(self, with_rows: bool = False, with_hessian: bool = False) -> None:
         self.peaks: dict[str, Peaks] = defaultdict(Peaks)
         self.matrices: dict[str, MatrixStatistics] = {}
         self.score_peak = 0.0  # of attention. Below SAFE_PEAK, it is only a bound.
         self.routed: RowSample | None = None  # each input row, and then every expert's weight
-        self._with_rows, self._with_moments = with_rows, with_moments
+        self._with_rows, self._with_hessian = with_rows, with_hessian
 
     @contextmanager
     def watching(self, block: Block) -> Iterator[None]:
@@ -123,7 +123,7 @@ class StepStatistics:
         x, y = inputs[0], result[0] if isinstance(result, tuple) else result
         rows = x.flatten(0, -2)
         if isinstance(module, Router):
-            if self._with_moments:
+            if self._with_hessian:
                 self.routed = self.routed or RowSample(ROUTED_ROWS)
                 self.routed.add(torch.cat([rows, y.flatten(0, -2)], dim=1))
             return
@@ -131,7 +131,7 @@ class StepStatistics:
         self.peaks[name] = Peaks(*map(max, self.peaks[name], seen))
         if isinstance(module, Linear) and self._with_rows:
             if name not in self.matrices:
-                self.matrices[name] = MatrixStatistics(x.shape[-1], x.device, self._with_moments)
+                self.matrices[name] = MatrixStatistics(x.shape[-1], x.device, self._with_hessian)
             self.matrices[name].add(rows)
 
 
@@ -156,8 +156,8 @@ def _score_peak(query: Tensor, key: Tensor) -> float:
     scale = query.shape[-1] ** -0.5
     if (bound := scale * _peak(query.norm(dim=-1)) * _peak(key.norm(dim=-1))) < SAFE_PEAK:
         return float(bound)
-    pieces = query.split(_SCORED_ROWS, dim=-2)
-    return float(scale * max(_peak(torch.matmul(rows, key.mT)) for rows in pieces))
+    chunks = query.split(_SCORED_ROWS, dim=-2)
+    return float(scale * max(_peak(torch.matmul(rows, key.mT)) for rows in chunks))
 
 
 def _peak(x: Tensor) -> float:

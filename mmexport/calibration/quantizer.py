@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from mmexport.calibration.gptq import quantize_experts, round_with_feedback
-from mmexport.calibration.layerwise import Shelf, Stop
+from mmexport.calibration.gptq import gptq, quantize_experts
+from mmexport.calibration.layerwise import LayerPass, TensorStore
 from mmexport.calibration.observers import MatrixStatistics, StepStatistics, output_error
-from mmexport.calibration.rounding import InputRounding, Kind, Rounded, round_plainly
+from mmexport.calibration.rounding import InputRounding, Kind, QuantizedTensor, round_to_nearest
 from mmexport.calibration.smoothquant import fp8_input, int8_input, scaled_input
 from mmexport.graphs.blocks import Step, Weight, weights_of
 from mmexport.graphs.fp16_overflow import SAFE_PEAK
@@ -23,7 +23,7 @@ from mmexport.runtime.enums import Scheme
 
 SHARE_AT_8_BITS = 1 / 4  # of the layers' weights in a calibrated int4 component
 # The squared relative error that rounding one matmul's input may cause in its layer's result.
-MOST_INPUT_HARM = 1e-4
+MOST_INPUT_SENSITIVITY = 1e-4
 # In a decoder, these lose more than one layer's result shows: an error in the cache's first row
 # reaches every later row, and the product in a gated MLP has heavy tails.
 _DELICATE = ("qkv", "mlp.down")
@@ -31,10 +31,10 @@ WORST_SHOWN = 5
 
 
 @dataclass(frozen=True)
-class Encoded:
+class QuantizedWeight:
     """A table's values are [outputs, inputs], as it is looked up by its outputs."""
 
-    rounded: Rounded
+    rounded: QuantizedTensor
     rounding: InputRounding | None = None
 
 
@@ -44,8 +44,8 @@ class _Choice:
     kind: Kind
     error: float
     rounding: InputRounding | None = None
-    is_shelved: bool = False  # or else it is rounded plainly when it is written
-    harm: float = 0
+    is_stored: bool = False  # or else it is rounded plainly when it is written
+    sensitivity: float = 0
     error_at_8_bits: float = 0
 
 
@@ -59,10 +59,10 @@ class Quantizer:
         scheme: Scheme,
         samples: int,
         dtype: torch.dtype,
-        shelf: Shelf,
+        store: TensorStore,
     ) -> None:
         self._name, self._steps, self._read = name, modules.steps, modules.read
-        self._scheme, self._samples, self._dtype, self._shelf = scheme, samples, dtype, shelf
+        self._scheme, self._samples, self._dtype, self._store = scheme, samples, dtype, store
         self._choices: dict[Weight, _Choice] = {}
         self._experts: Counter[str] = Counter()
         tables = (step.weights.get("tokens.weight") for step in self._steps)
@@ -70,28 +70,28 @@ class Quantizer:
 
     def statistics(self, step: Step) -> StepStatistics:
         """A tower's first matmuls are small, and are left alone. Its projector gets plain int8."""
-        with_moments = bool(self._samples and step.block.widths)
-        return StepStatistics(step is not self._steps[0], with_moments)
+        with_hessian = bool(self._samples and step.block.widths)
+        return StepStatistics(step is not self._steps[0], with_hessian)
 
-    def study(self, stop: Stop, seen: StepStatistics) -> None:
-        step = stop.steps[self._name]
+    def observe(self, layer: LayerPass, seen: StepStatistics) -> None:
+        step = layer.steps[self._name]
         for module, statistics in seen.matrices.items():
             is_hot = max(seen.peaks[module]) > SAFE_PEAK and self._dtype == torch.float16
-            choice = self._choose(stop, module, statistics, is_hot)
+            choice = self._choose(layer, module, statistics, is_hot)
             self._choices[step.weights[f"{module}.weight"]] = choice
-            statistics.moments = None
+            statistics.hessian = None
         stacks = {n: m for n, m in step.block.named_children() if isinstance(m, ExpertStack)}
         if stacks:
             rows = seen.routed.rows if seen.routed else None
-            gate_up, down = (stop.weights[self._name][f"{module}.weight"] for module in stacks)
+            gate_up, down = (layer.weights[self._name][f"{module}.weight"] for module in stacks)
             is_small = self._scheme == Scheme.INT4
             results, unseen = quantize_experts(gate_up, down, rows, is_small, self._dtype)
             self._experts.update(all=len(down), unseen=unseen if self._samples else 0)
             for module, (rounded, error) in zip(stacks, results, strict=True):
                 weight = step.weights[f"{module}.weight"]
                 label = f"{step.name} experts.{module}"
-                self._choices[weight] = _Choice(label, rounded.kind, error, is_shelved=True)
-                self._shelve(weight, rounded)
+                self._choices[weight] = _Choice(label, rounded.kind, error, is_stored=True)
+                self._save(weight, rounded)
 
     def settle(self) -> Quantization:
         """Once every step has been seen."""
@@ -109,72 +109,76 @@ class Quantizer:
             worst={choice.label: choice.error for choice in worst},
         )
 
-    def encode(self, weight: Weight) -> Encoded | None:
+    def encode(self, weight: Weight) -> QuantizedWeight | None:
         """None for one that stays as it is."""
         if weight in self._tables:
             rows = self._read(weight).split(max(PIECE // weight.shape[1], 1))
-            parts = [round_plainly(each.T, "int8", self._dtype) for each in rows]
+            parts = [round_to_nearest(each.T, "int8", self._dtype) for each in rows]
             values = torch.cat([part.values.T for part in parts])
             scales = torch.cat([part.scales for part in parts], dim=1)
-            return Encoded(Rounded("int8", values, scales))
+            return QuantizedWeight(QuantizedTensor("int8", values, scales))
         if (choice := self._choices.get(weight)) is None:
             return None
-        if choice.is_shelved:
-            return Encoded(Rounded(choice.kind, **self._shelf[self._name, weight]), choice.rounding)
-        return Encoded(round_plainly(self._read(weight), choice.kind, self._dtype))
+        if choice.is_stored:
+            return QuantizedWeight(
+                QuantizedTensor(choice.kind, **self._store[self._name, weight]), choice.rounding
+            )
+        return QuantizedWeight(round_to_nearest(self._read(weight), choice.kind, self._dtype))
 
-    def _choose(self, stop: Stop, module: str, seen: MatrixStatistics, is_hot: bool) -> _Choice:
-        step, parameter = stop.steps[self._name], f"{module}.weight"
-        weight, label = stop.weights[self._name][parameter].float(), f"{step.name} {module}"
+    def _choose(
+        self, layer: LayerPass, module: str, seen: MatrixStatistics, is_hot: bool
+    ) -> _Choice:
+        step, parameter = layer.steps[self._name], f"{module}.weight"
+        weight, label = layer.weights[self._name][parameter].float(), f"{step.name} {module}"
         is_small = self._scheme == Scheme.INT4 and step.block.widths and weight.shape[1] % 2 == 0
         kind: Kind = "int4" if is_small else "int8"
 
         def plain_error(kind: Kind) -> float:
-            return output_error(seen.rows, weight, round_plainly(weight, kind, self._dtype))
+            return output_error(seen.rows, weight, round_to_nearest(weight, kind, self._dtype))
 
-        if seen.moments is None:
+        if seen.hessian is None:
             return _Choice(label, kind, plain_error(kind))
-        rounding = None if is_hot else self._input_rounding(stop, module, weight, seen)
-        scaled, moments = weight, seen.moments
+        rounding = None if is_hot else self._input_rounding(layer, module, weight, seen)
+        scaled, hessian = weight, seen.hessian
         if rounding and (factors := rounding.factors) is not None:
-            scaled, moments = (
+            scaled, hessian = (
                 weight / factors[:, None],
-                moments.mul_(factors).mul_(factors[:, None]),
+                hessian.mul_(factors).mul_(factors[:, None]),
             )
-        rounded = round_with_feedback(
-            scaled, moments, rounding.kind if rounding else kind, self._dtype
-        )
-        self._shelve(step.weights[parameter], rounded)
+        rounded = gptq(scaled, hessian, rounding.kind if rounding else kind, self._dtype)
+        self._save(step.weights[parameter], rounded)
         error = output_error(seen.rows, weight, rounded, rounding)
-        choice = _Choice(label, rounded.kind, error, rounding, is_shelved=True)
+        choice = _Choice(label, rounded.kind, error, rounding, is_stored=True)
         if not is_small:
             return choice
-        harm = stop.harm(self._name, {parameter: rounded.restored(len(weight))})
-        return replace(choice, harm=harm, error_at_8_bits=plain_error("int8"))
+        sensitivity = layer.sensitivity(self._name, {parameter: rounded.dequantize(len(weight))})
+        return replace(choice, sensitivity=sensitivity, error_at_8_bits=plain_error("int8"))
 
     def _input_rounding(
-        self, stop: Stop, module: str, weight: Tensor, seen: MatrixStatistics
+        self, layer: LayerPass, module: str, weight: Tensor, seen: MatrixStatistics
     ) -> InputRounding | None:
         if self._scheme == Scheme.FP8:
             return fp8_input(seen, self._dtype)
         if self._scheme == Scheme.INT4:
             return None
-        block = stop.steps[self._name].block
+        block = layer.steps[self._name].block
         is_delicate = module in _DELICATE and "past_key" in block.inputs
         if self._scheme == Scheme.W8A8 and not is_delicate:
             rounding = int8_input(weight, seen, self._dtype)
             assert rounding.factors is not None
             scaled = {f"{module}.weight": weight / rounding.factors[:, None]}
             with changing_inputs(block, {module: rounding.rounded}):
-                if stop.harm(self._name, scaled) <= MOST_INPUT_HARM:
+                if layer.sensitivity(self._name, scaled) <= MOST_INPUT_SENSITIVITY:
                     return rounding
         return scaled_input(weight, seen, self._dtype)
 
     def _promote(self, sizes: dict[Weight, int]) -> None:
         """To 8 bits: the matrices that do most harm for their size."""
         room = SHARE_AT_8_BITS * sum(size for w, size in sizes.items() if len(w.shape) == 2)
-        for weight in sorted(sizes, key=lambda each: -self._choices[each].harm / sizes[each]):
-            if (choice := self._choices[weight]).harm and sizes[weight] <= room:
+        for weight in sorted(
+            sizes, key=lambda each: -self._choices[each].sensitivity / sizes[each]
+        ):
+            if (choice := self._choices[weight]).sensitivity and sizes[weight] <= room:
                 self._choices[weight] = _Choice(choice.label, "int8", choice.error_at_8_bits)
                 room -= sizes[weight]
 
@@ -198,5 +202,5 @@ class Quantizer:
         if unseen := self._experts["unseen"]:
             yield f"{unseen} of {self._experts['all']} experts saw no row, and were rounded plainly"
 
-    def _shelve(self, weight: Weight, rounded: Rounded) -> None:
-        self._shelf[self._name, weight] = {"values": rounded.values, "scales": rounded.scales}
+    def _save(self, weight: Weight, rounded: QuantizedTensor) -> None:
+        self._store[self._name, weight] = {"values": rounded.values, "scales": rounded.scales}

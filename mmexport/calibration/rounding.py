@@ -23,14 +23,14 @@ _LEAST_SCALE = 2.0**-24  # fp16's smallest: TensorRT refuses a scale of zero
 
 
 @dataclass(frozen=True)
-class Rounded:
+class QuantizedTensor:
     """Matrices of [..., inputs, outputs]. A stack of experts has the first axis."""
 
     kind: Kind
     values: Tensor  # with int4, the inputs are padded to whole blocks
     scales: Tensor  # [..., blocks, outputs]; int8 has one block, and fp8 also one output
 
-    def restored(self, inputs: int) -> Tensor:
+    def dequantize(self, inputs: int) -> Tensor:
         by_block = torch.unflatten(self.values.float(), -2, (self.scales.shape[-2], -1))
         return by_block.mul_(self.scales.unsqueeze(-2)).flatten(-3, -2)[..., :inputs, :]
 
@@ -103,8 +103,8 @@ def storage_type(kind: Kind) -> torch.dtype:
     return torch.float8_e4m3fn if kind == "fp8" else torch.int8
 
 
-def round_plainly(weight: Tensor, kind: Kind, dtype: torch.dtype) -> Rounded:
+def round_to_nearest(weight: Tensor, kind: Kind, dtype: torch.dtype) -> QuantizedTensor:
     blocks = in_blocks(weight.float(), kind)
     scales = as_stored(full_scales(blocks, kind), dtype)
     levels = weight_levels(blocks, scales.unsqueeze(-2), kind).flatten(-3, -2)
-    return Rounded(kind, levels.to(storage_type(kind)), scales)
+    return QuantizedTensor(kind, levels.to(storage_type(kind)), scales)

@@ -14,7 +14,7 @@ from mmexport.runtime.bundle.preprocessing import KINDS, Kind, MediaSpecs
 from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.executor import transcription
 from mmexport.runtime.executor.transcription import lacks_instruction
-from mmexport.runtime.inputs.json_requests import Line, lines_of
+from mmexport.runtime.inputs.json_requests import Line, read_lines
 from mmexport.runtime.inputs.messages import Messages, Turn, read_messages, single_question
 from mmexport.runtime.media.io.embeddings import Embedded
 from mmexport.runtime.media.processors.registry import check_kinds
@@ -85,14 +85,14 @@ def read_samples(path: Path, specs: MediaSpecs, most: int) -> list[Sample]:
     if not path.exists() or _kind_by_name(path):
         raise MMExportError(f"--calibration is {path}: give a folder of media, or a JSONL file")
     count = 0
-    for line in lines_of(path):
+    for line in read_lines(path):
         with _sample_at(line).named_in_errors():
             line.request()
         count += 1
     if not count:
         raise MMExportError(f"{path} holds no requests to calibrate on")
     chosen = set(_spread(range(count), most))
-    return [_sample_at(line) for index, line in enumerate(lines_of(path)) if index in chosen]
+    return [_sample_at(line) for index, line in enumerate(read_lines(path)) if index in chosen]
 
 
 def hold_out(samples: Sequence[Sample]) -> tuple[list[Sample], list[Sample]]:

@@ -8,7 +8,7 @@ from mmexport.calibration.rounding import (
     INPUT_RANGES,
     InputRounding,
     as_stored,
-    round_plainly,
+    round_to_nearest,
     rounded_in_blocks,
 )
 
@@ -37,7 +37,7 @@ def scaled_input(
 
     def error(factors: Tensor | None) -> float:
         factors = torch.ones_like(full) if factors is None else factors
-        restored = round_plainly(tried / factors[:, None], "int8", dtype).restored(len(weight))
+        restored = round_to_nearest(tried / factors[:, None], "int8", dtype).dequantize(len(weight))
         return spread(rounded_in_blocks(rows * factors) @ restored, exact)
 
     best = min([None, as_stored(full.sqrt(), dtype), as_stored(full, dtype)], key=error)
@@ -46,10 +46,10 @@ def scaled_input(
 
 def _balancing_factors(weight: Tensor, seen: MatrixStatistics) -> Tensor:
     """They give each channel the same energy in the inputs as in the weights."""
-    assert seen.moments is not None
+    assert seen.hessian is not None
     ours, theirs = (
         energy.clamp(min=max(_QUIETEST * energy.median().item(), 1e-8 * energy.max().item(), 1e-30))
-        for energy in (seen.moments.diagonal(), weight.square().sum(dim=1))
+        for energy in (seen.hessian.diagonal(), weight.square().sum(dim=1))
     )
     factors = theirs**0.25 / ours**0.25
     return factors / factors.median()

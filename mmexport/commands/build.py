@@ -82,14 +82,14 @@ def build(
 ) -> None:
     """Export a checkpoint to a bundle of graphs and engines, or change a bundle, and check it."""
     from mmexport.diagnostics.summary import describe
-    from mmexport.export.options import BuildOptions, WantedLimits, WantedQuantization
+    from mmexport.export.options import BuildOptions, LimitOptions, QuantizationOptions
     from mmexport.runtime.bundle.folder import is_or_was_bundle
     from mmexport.runtime.bundle.manifest import Source
 
     options = BuildOptions(
         targets=target or (),
         precision=dtype,
-        limits=WantedLimits(max_context, max_batch, max_image_tokens),
+        limits=LimitOptions(max_context, max_batch, max_image_tokens),
         engines=not no_engines,
         tower_backend=tower_backend,
         decoder_backend=decoder_backend,
@@ -101,7 +101,7 @@ def build(
         memory_budget=None
         if memory_budget is None
         else byte_size("--memory-budget", memory_budget),
-        quantization=WantedQuantization(
+        quantization=QuantizationOptions(
             quantize, tower_quantize, calibration, calibration_samples, max_kl
         ),
     )

@@ -129,7 +129,7 @@ def bench(
     """Time each stage, and compare with a baseline and with what this machine can do."""
     from mmexport.diagnostics.bench import bench, report_lines
     from mmexport.export.sample_request import request_or_sample
-    from mmexport.runtime.backends.selection import choose
+    from mmexport.runtime.backends.selection import select_backends
     from mmexport.runtime.bundle.folder import Bundle
     from mmexport.runtime.bundle.manifest import Source
     from mmexport.runtime.options import Wishes
@@ -146,7 +146,9 @@ def bench(
     messages = request_or_sample(
         opened.manifest.media, prompt, MediaOptions(images, videos, audio).parts
     )
-    chosen = choose(opened, Wishes(target, tower_backend, decoder_backend, device_numbers(devices)))
+    chosen = select_backends(
+        opened, Wishes(target, tower_backend, decoder_backend, device_numbers(devices))
+    )
     report = bench(opened, chosen, messages, max_new_tokens, runs, source, progress)
     print(json.dumps(report) if as_json else "\n".join(report_lines(report)))
 

@@ -31,7 +31,7 @@ from mmexport.commands.options import (
 from mmexport.runtime.errors import MMExportError
 
 if TYPE_CHECKING:
-    from mmexport.runtime.executor.executor import LoadedModel
+    from mmexport.runtime.executor.executor import Executor
     from mmexport.runtime.options import Wishes
     from mmexport.runtime.result import Answer
     from mmexport.runtime.serving.batch import OfflineBatch
@@ -90,13 +90,13 @@ def run(
     as_json: AsJson = False,
 ) -> None:
     """Stream an answer. Sampling defaults come from the checkpoint's generation config."""
-    from mmexport.runtime.backends.selection import choose
+    from mmexport.runtime.backends.selection import select_backends
     from mmexport.runtime.bundle.folder import Bundle
     from mmexport.runtime.executor.executor import load_model
     from mmexport.runtime.inputs.json_requests import parse_object
     from mmexport.runtime.inputs.messages import read_messages, single_question
     from mmexport.runtime.options import Capacity, Wishes
-    from mmexport.runtime.sampling.params import Settings, override
+    from mmexport.runtime.sampling.params import Settings, resolve_params
     from mmexport.runtime.serving.batch import OfflineBatch
 
     media = MediaOptions(images, videos, audio, fps, max_frames)
@@ -127,16 +127,18 @@ def run(
         logprobs=logprobs,
         json_schema=schema,
     )
-    sampling = override(opened.manifest.sampling, settings)
+    sampling = resolve_params(opened.manifest.sampling, settings)
     if requests and output:
         batch = OfflineBatch(requests, output, opened.manifest, sampling, template)
-        _run_batch(batch, load_model(opened, choose(opened, wishes), capacity=capacity), output)
+        _run_batch(
+            batch, load_model(opened, select_backends(opened, wishes), capacity=capacity), output
+        )
     else:
-        model = load_model(opened, choose(opened, wishes), turns)
+        model = load_model(opened, select_backends(opened, wishes), turns)
         _print_answer(model.answer(turns, sampling, template, translate_to), as_json)
 
 
-def _run_batch(batch: "OfflineBatch", model: "LoadedModel", output: Path) -> None:
+def _run_batch(batch: "OfflineBatch", model: "Executor", output: Path) -> None:
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
@@ -199,7 +201,7 @@ def encode(
     devices: Devices = None,
 ) -> None:
     """Write the tower's rows, which `run` takes in place of the media, and any hidden states."""
-    from mmexport.runtime.backends.selection import choose
+    from mmexport.runtime.backends.selection import select_backends
     from mmexport.runtime.bundle.folder import Bundle
     from mmexport.runtime.executor.executor import load_model
     from mmexport.runtime.inputs.messages import read_messages, single_question
@@ -215,7 +217,7 @@ def encode(
     turns = read_messages(single_question(prompt, media.parts, system))
     opened = Bundle.open(bundle)
     wishes = Wishes(target, tower_backend, decoder_backend, device_numbers(devices))
-    chosen = choose(opened, wishes, decoder=opened.manifest.gives_states)
+    chosen = select_backends(opened, wishes, decoder=opened.manifest.gives_states)
     arrays = load_model(opened, chosen, turns).encode(turns)
     save_arrays(arrays, output)
     print(

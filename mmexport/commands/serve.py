@@ -49,7 +49,7 @@ def serve(
     devices: Devices = None,
 ) -> None:
     """Answer OpenAI's chat and audio API over HTTP."""
-    from mmexport.runtime.backends.selection import choose
+    from mmexport.runtime.backends.selection import select_backends
     from mmexport.runtime.bundle.folder import Bundle
     from mmexport.runtime.executor.executor import load_model
     from mmexport.runtime.options import Capacity, Wishes
@@ -68,7 +68,7 @@ def serve(
     opened.manifest.require_text()
     wishes = Wishes(target, tower_backend, decoder_backend, device_numbers(devices))
     with reserve(host, port) as server:
-        model = load_model(opened, choose(opened, wishes), capacity=capacity)
+        model = load_model(opened, select_backends(opened, wishes), capacity=capacity)
         model.prepare()
         app = create_app(model, name or bundle.resolve().name, api_key, max_body)
         serve(app, server)

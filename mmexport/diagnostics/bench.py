@@ -17,15 +17,15 @@ from mmexport.diagnostics.roofline import (
 )
 from mmexport.runtime.backends.base import HOST
 from mmexport.runtime.backends.cuda import Cuda
-from mmexport.runtime.backends.selection import Chosen
+from mmexport.runtime.backends.selection import SelectedBackends
 from mmexport.runtime.bundle.folder import Bundle
 from mmexport.runtime.bundle.manifest import Manifest, Source
 from mmexport.runtime.enums import Target
 from mmexport.runtime.errors import MMExportError
-from mmexport.runtime.executor.executor import LoadedModel, load_model
+from mmexport.runtime.executor.executor import Executor, load_model
 from mmexport.runtime.inputs.messages import Messages, read_messages
 from mmexport.runtime.result import finish
-from mmexport.runtime.sampling.params import RequestSettings, override
+from mmexport.runtime.sampling.params import SamplingParams, resolve_params
 from mmexport.runtime.utils import compute_threads, size_text
 
 _COLUMNS = ("preprocess", "tower", "prefill", "first_token", "decode", "request")
@@ -48,7 +48,7 @@ Contender = Callable[[], tuple[list[int], Timing]]
 
 def bench(
     bundle: Bundle,
-    chosen: Chosen,
+    chosen: SelectedBackends,
     messages: Messages,
     new_tokens: int,
     runs: int,
@@ -67,7 +67,7 @@ def bench(
         peak_memory(lambda: sum(map(gpu_bytes, gpus))) as gpu_peak,
     ):
         model = load_model(bundle, chosen)
-        prompt = model.prompter(read_messages(messages))
+        prompt = model.prompt_builder(read_messages(messages))
         _check_room(len(prompt), new_tokens, manifest.limits.max_context)
         contenders: dict[str, Contender] = {"mmexport": contender_of(model, messages, new_tokens)}
         warm_ups = {"mmexport": contenders["mmexport"]()[0]}
@@ -130,14 +130,14 @@ def _check_room(prompt_tokens: int, new_tokens: int, context: int) -> None:
         )
 
 
-def greedy_in_full(manifest: Manifest, new_tokens: int) -> RequestSettings:
-    return override(
+def greedy_in_full(manifest: Manifest, new_tokens: int) -> SamplingParams:
+    return resolve_params(
         manifest.sampling.model_copy(update={"end_token_ids": (), "stop": ()}),
         {"max_new_tokens": new_tokens, "temperature": 0, "repetition_penalty": 1},
     )
 
 
-def contender_of(model: LoadedModel, messages: Messages, new_tokens: int) -> Contender:
+def contender_of(model: Executor, messages: Messages, new_tokens: int) -> Contender:
     sampling = greedy_in_full(model.manifest, new_tokens)
 
     def ours() -> tuple[list[int], Timing]:
@@ -154,7 +154,7 @@ def contender_of(model: LoadedModel, messages: Messages, new_tokens: int) -> Con
 
 
 def _transformers(
-    bundle: Bundle, chosen: Chosen, source: Source, messages: Messages, new_tokens: int
+    bundle: Bundle, chosen: SelectedBackends, source: Source, messages: Messages, new_tokens: int
 ) -> Contender:
     import torch  # only a baseline needs it
 

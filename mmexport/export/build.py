@@ -3,11 +3,11 @@
 from contextlib import suppress
 from pathlib import Path
 
-from mmexport.export.finalize import complete
-from mmexport.export.options import BuildOptions, Progress, WantedQuantization, check_max_kl
+from mmexport.export.finalize import finalize
+from mmexport.export.options import BuildOptions, Progress, QuantizationOptions, check_max_kl
 from mmexport.export.plan.budget import check_budget
 from mmexport.export.plan.limits import note_large_images
-from mmexport.export.plan.stages import Recipes, plan_recipes
+from mmexport.export.plan.stages import StagePlans, plan_stages
 from mmexport.export.plan.targets import (
     check_cuda,
     check_devices,
@@ -56,8 +56,8 @@ def build(
     check_cuda(manifest, schemes, wanted)
     _check_applicable(quantization, manifest, schemes)
     note_large_images(manifest, progress)
-    recipes = plan_recipes(manifest, wanted, options, progress)
-    check_budget(manifest, recipes, wanted, options.memory_budget)
+    plans = plan_stages(manifest, wanted, options, progress)
+    check_budget(manifest, plans, wanted, options.memory_budget)
 
     with staged(destination, progress) as workspace:
         earlier = None
@@ -70,18 +70,18 @@ def build(
             calibration = Calibration(model, manifest, quantization, workspace, progress)
         exporter = Exporter(model, manifest, workspace, earlier, calibration)
         scratch = calibration.disk_bytes if calibration and exporter.missing else 0
-        _check_disk(destination, exporter.missing, recipes, scratch)
+        _check_disk(destination, exporter.missing, plans, scratch)
         manifest = exporter.export(progress)
         is_unmeasured = manifest.is_quantized and manifest.quality is None
         assess = calibration.assess if calibration and is_unmeasured else None
         del model, exporter  # the builder needs the memory
         bundle = Bundle(workspace.bundle, manifest)
-        checks = complete(bundle, recipes, earlier, options, progress, assess)
+        checks = finalize(bundle, plans, earlier, options, progress, assess)
     return Bundle.open(destination), checks
 
 
 def _check_applicable(
-    wanted: WantedQuantization, manifest: Manifest, schemes: dict[str, Scheme]
+    wanted: QuantizationOptions, manifest: Manifest, schemes: dict[str, Scheme]
 ) -> None:
     quantizes = set(schemes.values()) != {Scheme.NONE}
     if wanted.calibration and not quantizes and manifest.precision != Precision.FP16:
@@ -90,8 +90,8 @@ def _check_applicable(
 
 
 def _check_disk(
-    destination: Path, components: list[Component], recipes: Recipes, scratch: int
+    destination: Path, components: list[Component], plans: StagePlans, scratch: int
 ) -> None:
     sizes = {component.name: component.dimensions.weights_bytes for component in components}
-    in_engines = sum(sizes.get(name, 0) for (name, _), r in recipes.items() if r.builds_engines)
+    in_engines = sum(sizes.get(name, 0) for (name, _), r in plans.items() if r.builds_engines)
     check_disk(destination, sum(sizes.values()) + scratch, round(ENGINE_OVER_WEIGHTS * in_engines))

@@ -8,13 +8,13 @@ import onnx_ir as ir
 
 from mmexport import __version__
 from mmexport.export.engines.builder import EngineJob
-from mmexport.export.engines.cache import fetch, find
+from mmexport.export.engines.cache import cached_engine, find_engine
 from mmexport.export.lowering.lower import lower, ports_of, stage_graph
 from mmexport.export.lowering.weights import write_derived
 from mmexport.export.options import BuildOptions, Progress
 from mmexport.export.plan.budget import check_built
 from mmexport.export.plan.limits import stage_profiles
-from mmexport.export.plan.stages import Recipe, Recipes
+from mmexport.export.plan.stages import StagePlan, StagePlans
 from mmexport.export.verify.probes import check_probes
 from mmexport.export.workspace import check_disk, flush, link
 from mmexport.runtime.bundle.components import Component, Engine, Quality, Stage
@@ -27,7 +27,7 @@ from mmexport.runtime.bundle.folder import (
 )
 from mmexport.runtime.bundle.manifest import Manifest
 from mmexport.runtime.bundle.memory_estimate import ENGINE_OVER_WEIGHTS
-from mmexport.runtime.disk_cache import digest_of, engine_cache_root, holds
+from mmexport.runtime.disk_cache import digest_of, engine_cache_root, matches_digest
 from mmexport.runtime.enums import Target
 from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.runners.tolerances import Check
@@ -35,9 +35,9 @@ from mmexport.runtime.runners.tolerances import Check
 Stages = dict[tuple[str, Target], list[Stage]]  # by component name and target
 
 
-def complete(
+def finalize(
     bundle: Bundle,
-    recipes: Recipes,
+    plans: StagePlans,
     earlier: Bundle | None,
     options: BuildOptions,
     progress: Progress,
@@ -48,15 +48,15 @@ def complete(
     stages: Stages = {}
     jobs: list[tuple[list[Stage], int, EngineJob]] = []
     changed: dict[Target, None] = {}
-    for (name, target), recipe in recipes.items():
+    for (name, target), plan in plans.items():
         component = components[name]
-        if kept := _kept_stages(earlier, bundle, component, target, recipe, progress):
+        if kept := _kept_stages(earlier, bundle, component, target, plan, progress):
             stages[name, target] = kept
             continue
-        progress(f"lowering the {name} for {target} ({recipe.lowering} ops)")
+        progress(f"lowering the {name} for {target} ({plan.lowering} ops)")
         changed[target] = None
-        stages[name, target] = lowered = lower_stages(bundle, component, target, recipe)
-        for index, stage in enumerate(lowered if recipe.builds_engines else ()):
+        stages[name, target] = lowered = lower_stages(bundle, component, target, plan)
+        for index, stage in enumerate(lowered if plan.builds_engines else ()):
             jobs.append((lowered, index, EngineJob(bundle, target, component, stage)))
     _check_disk(bundle, [job for *_, job in jobs], earlier)
     for lowered, index, job in jobs:
@@ -64,7 +64,7 @@ def complete(
         lowered[index] = job.stage.model_copy(update={"engine": engine})
 
     manifest = _write_manifest(bundle, stages)
-    wanted = [t for t in changed if any(r.is_wanted for (_, of), r in recipes.items() if of == t)]
+    wanted = [t for t in changed if any(r.is_wanted for (_, of), r in plans.items() if of == t)]
     check_built(manifest, wanted, options.memory_budget)
     progress("checking the probes")
     checks = list(check_probes(Bundle.open(bundle.folder), list(changed), remembers=True))
@@ -81,13 +81,13 @@ def complete(
 
 
 def lower_stages(
-    bundle: Bundle, component: Component, target: Target, recipe: Recipe
+    bundle: Bundle, component: Component, target: Target, plan: StagePlan
 ) -> list[Stage]:
     portable, stages = ir.load(bundle.file(component.portable_graph)), []
-    for index, layers in enumerate(recipe.stages):
-        name = f"{component.name}.{index}" if len(recipe.stages) > 1 else component.name
+    for index, layers in enumerate(plan.stages):
+        name = f"{component.name}.{index}" if len(plan.stages) > 1 else component.name
         model = stage_graph(portable, layers)
-        lower(model, component, target, recipe.lowering, bundle.manifest.precision)
+        lower(model, component, target, plan.lowering, bundle.manifest.precision)
         own_weights = bundle.folder / f"{name}.{target}.weights"
         stage = Stage(
             name=name,
@@ -97,8 +97,8 @@ def lower_stages(
             layer_count=len(layers),
             graph=f"{name}.{target}.onnx",
             own_weights=own_weights.name if write_derived(model, own_weights) else None,
-            lowering=recipe.lowering,
-            profiles=tuple(stage_profiles(component, target, recipe.lowering).items()),
+            lowering=plan.lowering,
+            profiles=tuple(stage_profiles(component, target, plan.lowering).items()),
         )
         (bundle.folder / stage.graph).unlink(missing_ok=True)  # it may be a link
         ir.save(model, bundle.folder / stage.graph)
@@ -111,28 +111,28 @@ def _kept_stages(
     bundle: Bundle,
     component: Component,
     target: Target,
-    recipe: Recipe,
+    plan: StagePlan,
     progress: Progress,
 ) -> list[Stage]:
     """Engines that cannot be built again now are kept, for as long as they fit."""
-    if earlier is None or recipe.builds_engines or target not in component.targets:
+    if earlier is None or plan.builds_engines or target not in component.targets:
         return []
     if not any(stage.engine for stage in component.targets[target]):
-        return [] if recipe.is_wanted else _linked(earlier, bundle, component, target, recipe)
-    if not (kept := _linked(earlier, bundle, component, target, recipe)):
+        return [] if plan.is_wanted else _linked(earlier, bundle, component, target, plan)
+    if not (kept := _linked(earlier, bundle, component, target, plan)):
         progress(f"note: the {component.name}'s {target} engines no longer fit, and are left out")
     return kept
 
 
 def _linked(
-    earlier: Bundle, bundle: Bundle, component: Component, target: Target, recipe: Recipe
+    earlier: Bundle, bundle: Bundle, component: Component, target: Target, plan: StagePlan
 ) -> list[Stage]:
     (before,) = (each for each in earlier.manifest.components if each.name == component.name)
-    is_same = Recipe.behind(before, target) == replace(recipe, is_wanted=False)
+    is_same = StagePlan.from_stages(before, target) == replace(plan, is_wanted=False)
     if not is_same or before.profiles != component.profiles:
         return []
     engines = [stage.engine for stage in before.targets[target] if stage.engine]
-    if not all(holds(earlier.folder / engine.file, engine.digest) for engine in engines):
+    if not all(matches_digest(earlier.folder / engine.file, engine.digest) for engine in engines):
         return []
     for stage in before.targets[target]:
         for name in stage.files:
@@ -146,7 +146,11 @@ def _earlier_engine(earlier: Bundle | None, key: str) -> Engine | None:
         return None
     targets = (each for c in earlier.manifest.components for each in c.targets.values())
     for engine in (stage.engine for stages in targets for stage in stages):
-        if engine and engine.key == key and holds(earlier.folder / engine.file, engine.digest):
+        if (
+            engine
+            and engine.key == key
+            and matches_digest(earlier.folder / engine.file, engine.digest)
+        ):
             return engine
     return None
 
@@ -161,11 +165,11 @@ def _engine_for(job: EngineJob, earlier: Bundle | None, progress: Progress) -> E
         progress(f"building the {job.target} engine for {job.stage.name}")
         return job.build()
 
-    return fetch(job.key, job.path, build, progress)
+    return cached_engine(job.key, job.path, build, progress)
 
 
 def _check_disk(bundle: Bundle, jobs: list[EngineJob], earlier: Bundle | None) -> None:
-    missing = [j for j in jobs if not (_earlier_engine(earlier, j.key) or find(j.key))]
+    missing = [j for j in jobs if not (_earlier_engine(earlier, j.key) or find_engine(j.key))]
     weights = sum(job.component.dimensions.bytes_of(job.stage.layers) for job in missing)
     check_disk(bundle.folder, 0, round(ENGINE_OVER_WEIGHTS * weights))
 

@@ -11,14 +11,14 @@ Progress = Callable[[str], None]
 
 
 @dataclass(frozen=True)
-class WantedLimits:
+class LimitOptions:
     max_context: int | None = None
     max_batch: int | None = None
     max_image_tokens: int | None = None
 
 
 @dataclass(frozen=True)
-class WantedQuantization:
+class QuantizationOptions:
     decoder: Scheme | None = None
     tower: Scheme | None = None
     calibration: Path | None = None
@@ -58,7 +58,7 @@ class BuildOptions:
 
     targets: Sequence[Target] = ()
     precision: Precision | None = None
-    limits: WantedLimits = WantedLimits()
+    limits: LimitOptions = LimitOptions()
     engines: bool = True
     tower_backend: Target | None = None
     decoder_backend: Target | None = None
@@ -68,7 +68,7 @@ class BuildOptions:
     tower_stages: int | None = None
     devices: Sequence[int] | None = None
     memory_budget: int | None = None
-    quantization: WantedQuantization = WantedQuantization()
+    quantization: QuantizationOptions = QuantizationOptions()
 
     @property
     def device(self) -> int:

@@ -4,13 +4,13 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
-from mmexport.export.finalize import complete
+from mmexport.export.finalize import finalize
 from mmexport.export.options import BuildOptions, Progress, check_max_kl
 from mmexport.export.plan.budget import check_budget
 from mmexport.export.plan.limits import note_large_images, with_limits
-from mmexport.export.plan.stages import plan_recipes
+from mmexport.export.plan.stages import plan_stages
 from mmexport.export.plan.targets import (
-    Wanted,
+    BuildTargets,
     check_cuda,
     check_devices,
     check_engine_schemes,
@@ -47,12 +47,12 @@ def rebuild(
         wanted = _targets(manifest, options, progress)
         check_devices(wanted, manifest.devices, options.engines)
         check_cuda(manifest, {each.name: each.scheme for each in manifest.components}, wanted)
-        recipes = plan_recipes(manifest, wanted, options, progress)
-        check_budget(manifest, recipes, wanted, options.memory_budget)
+        plans = plan_stages(manifest, wanted, options, progress)
+        check_budget(manifest, plans, wanted, options.memory_budget)
         _carry_over(earlier, manifest, workspace.bundle, in_place)
         if not is_bundle(destination):  # or else it keeps its own
             copy_users_files(source, workspace.bundle, shutil.copy2)
-        checks = complete(Bundle(workspace.bundle, manifest), recipes, earlier, options, progress)
+        checks = finalize(Bundle(workspace.bundle, manifest), plans, earlier, options, progress)
     return Bundle.open(destination), checks
 
 
@@ -77,7 +77,7 @@ def _changed(manifest: Manifest, options: BuildOptions, in_place: bool) -> Manif
     return manifest.model_copy(update={"devices": tuple(options.devices or manifest.devices)})
 
 
-def _targets(manifest: Manifest, options: BuildOptions, progress: Progress) -> Wanted:
+def _targets(manifest: Manifest, options: BuildOptions, progress: Progress) -> BuildTargets:
     """With none named, the bundle's own. So too for a component whose stages are to change."""
     named = named_targets(options, only_tower=not manifest.decoders)
     check_precision(named.all, manifest.precision)
@@ -89,7 +89,7 @@ def _targets(manifest: Manifest, options: BuildOptions, progress: Progress) -> W
         tower = [*dict.fromkeys([*tower, *_own_targets(manifest.tower, options, progress)])]
     if manifest.decoders and (is_bare or (options.stages and not decoder)):
         decoder = _own_targets(manifest.decoder, options, progress)
-    check_engine_schemes(schemes, wanted := Wanted(tower, decoder), options)
+    check_engine_schemes(schemes, wanted := BuildTargets(tower, decoder), options)
     return wanted
 
 

@@ -16,7 +16,7 @@ from mmexport.runtime.enums import Precision
 
 
 @dataclass(frozen=True)
-class Signal:
+class TensorSpec:
     """The type of a tensor between blocks. With no dtype, it has the bundle's."""
 
     shape: tuple[int | str, ...]
@@ -37,8 +37,8 @@ class Widths(NamedTuple):
 class Block(nn.Module):
     """`forward` takes `inputs` in order, and returns a tuple of `outputs` in order."""
 
-    inputs: dict[str, Signal]
-    outputs: dict[str, Signal]
+    inputs: dict[str, TensorSpec]
+    outputs: dict[str, TensorSpec]
     example_sizes: Mapping[str, int] = {}  # for axes that tracing cannot give just any size
     widths: Widths | None = None  # of a layer
 
@@ -78,15 +78,15 @@ class Step:
         """What an output is called where a stage ends with it, since later steps reuse `name`."""
         return f"{self.name}.{self.port_name(name)}"
 
-    def ports(self, signals: Mapping[str, Signal], precision: Precision) -> list[Port]:
+    def ports(self, specs: Mapping[str, TensorSpec], precision: Precision) -> list[Port]:
         return [
             Port(
                 name=self.port_name(name),
-                dtype=signal.dtype or precision.dtype,
-                shape=signal.shape,
-                updates=signal.updates and self.port_name(signal.updates),
+                dtype=spec.dtype or precision.dtype,
+                shape=spec.shape,
+                updates=spec.updates and self.port_name(spec.updates),
             )
-            for name, signal in signals.items()
+            for name, spec in specs.items()
         ]
 
     @cached_property

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from mmexport.graphs import ops
-from mmexport.graphs.blocks import Block, Names, Signal, Step, Widths
+from mmexport.graphs.blocks import Block, Names, Step, TensorSpec, Widths
 from mmexport.graphs.layers import (
     Activation,
     GatedMLP,
@@ -43,12 +43,12 @@ class DecoderShape:
     head_norms: bool = False  # of each query and key head
 
     @property
-    def hidden(self) -> Signal:
-        return Signal((*ROWS, self.width))
+    def hidden(self) -> TensorSpec:
+        return TensorSpec((*ROWS, self.width))
 
     @property
-    def rotation(self) -> Signal:
-        return Signal((*ROWS, self.rotary_pairs))
+    def rotation(self) -> TensorSpec:
+        return TensorSpec((*ROWS, self.rotary_pairs))
 
 
 class Embed(Block):
@@ -56,10 +56,10 @@ class Embed(Block):
         super().__init__()
         self.tokens = Table(shape.vocabulary, shape.width)
         self.inputs = {
-            "token_ids": Signal(ROWS, "int32"),
-            "media_rows": Signal(("media", shape.width)),
-            "merge_index": Signal(ROWS, "int32"),
-            "angles": Signal(shape.rotation.shape, "float32"),
+            "token_ids": TensorSpec(ROWS, "int32"),
+            "media_rows": TensorSpec(("media", shape.width)),
+            "merge_index": TensorSpec(ROWS, "int32"),
+            "angles": TensorSpec(shape.rotation.shape, "float32"),
         }
         self.outputs = {"hidden": shape.hidden, "cos": shape.rotation, "sin": shape.rotation}
 
@@ -106,14 +106,14 @@ class Layer(Block):
             "hidden": shape.hidden,
             "cos": shape.rotation,
             "sin": shape.rotation,
-            "past_lengths": Signal(("batch",), "int32"),
-            "past_key": Signal(cache),
-            "past_value": Signal(cache),
+            "past_lengths": TensorSpec(("batch",), "int32"),
+            "past_key": TensorSpec(cache),
+            "past_value": TensorSpec(cache),
         }
         self.outputs = {
             "hidden": shape.hidden,
-            "present_key": Signal(cache, updates="past_key"),
-            "present_value": Signal(cache, updates="past_value"),
+            "present_key": TensorSpec(cache, updates="past_key"),
+            "present_value": TensorSpec(cache, updates="past_value"),
         }
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
@@ -149,14 +149,14 @@ class Head(Block):
         self.norm = RMSNorm(shape.width, shape.epsilon)
         self.tokens = Table(shape.vocabulary, shape.width)  # as the embedding, so they can be tied
         self.candidates = min(CANDIDATES, shape.vocabulary)
-        scores = Signal(("batch", shape.vocabulary), "float32")
+        scores = TensorSpec(("batch", shape.vocabulary), "float32")
         self.inputs = {"hidden": shape.hidden, "penalties": scores}
         self.outputs = {
             "logits": scores,
-            "top_logits": Signal(("batch", self.candidates), "float32"),
-            "top_ids": Signal(("batch", self.candidates), "int32"),
-            "log_sum_exp": Signal(("batch",), "float32"),
-            "finite": Signal(("batch",), "bool"),
+            "top_logits": TensorSpec(("batch", self.candidates), "float32"),
+            "top_ids": TensorSpec(("batch", self.candidates), "int32"),
+            "log_sum_exp": TensorSpec(("batch",), "float32"),
+            "finite": TensorSpec(("batch",), "bool"),
         }
 
     def forward(self, hidden: Tensor, penalties: Tensor) -> tuple[Tensor, ...]:
@@ -176,8 +176,8 @@ class Tail(Block):
         super().__init__()
         self.inputs = {"hidden": shape.hidden}
         self.outputs = {
-            "last_state": Signal(("batch", shape.width)),
-            "finite": Signal(("batch",), "bool"),
+            "last_state": TensorSpec(("batch", shape.width)),
+            "finite": TensorSpec(("batch",), "bool"),
         }
 
     def forward(self, hidden: Tensor) -> tuple[Tensor, ...]:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from mmexport.graphs import ops
-from mmexport.graphs.blocks import Block, Signal, Step
+from mmexport.graphs.blocks import Block, Step, TensorSpec
 from mmexport.graphs.layers import GatedMLP, LayerNorm, Linear, RMSNorm
 from mmexport.graphs.torch_backend import torch_dtype
 from mmexport.runtime.errors import MMExportError
@@ -132,10 +132,10 @@ def _wide_block(block: Block, rules: Mapping[str, _Rule]) -> Block:
     return wide
 
 
-def _wide_signals(signals: Mapping[str, Signal]) -> dict[str, Signal]:
+def _wide_signals(specs: Mapping[str, TensorSpec]) -> dict[str, TensorSpec]:
     return {
-        name: replace(signal, dtype="float32") if name.partition(".")[0] in _STATES else signal
-        for name, signal in signals.items()
+        name: replace(spec, dtype="float32") if name.partition(".")[0] in _STATES else spec
+        for name, spec in specs.items()
     }
 
 

@@ -6,19 +6,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mmexport.graphs.blocks import Block, Signal, Step
+from mmexport.graphs.blocks import Block, Step, TensorSpec
 from mmexport.graphs.decoder import ROWS, DecoderShape, Embed
 from mmexport.graphs.layers import RMSNorm, Table, is_finite
-from mmexport.graphs.moe import IS_VISUAL, MARGIN
-from mmexport.runtime.bundle.contract import FIRST_QUERY_ROW, TEXT_ROW
-from mmexport.runtime.bundle.contract import MARGIN as MARGIN_PORT
+from mmexport.graphs.moe import IS_VISUAL, MARGINS
+from mmexport.runtime.bundle.contract import FIRST_QUERY_ROW, ROUTING_MARGIN, TEXT_ROW
 
 
 class QueryEmbed(Embed):
     def __init__(self, shape: DecoderShape, counts: Sequence[int]) -> None:
         super().__init__(shape)
         self.queries = Table(sum(counts), shape.width, parts=tuple(counts))
-        self.outputs |= {"is_visual": IS_VISUAL, "margin": MARGIN}
+        self.outputs |= {"is_visual": IS_VISUAL, "margin": MARGINS}
 
     def forward(
         self, token_ids: Tensor, media_rows: Tensor, merge_index: Tensor, angles: Tensor
@@ -50,12 +49,12 @@ class StateHead(Block):
         self.kept = sorted(set(captured) - {shape.layers})
         self.norm = RMSNorm(shape.width, shape.epsilon)
         states = {f"state.{index}": shape.hidden for index in self.kept}
-        self.inputs = {"hidden": shape.hidden, "margin": MARGIN, **states}
+        self.inputs = {"hidden": shape.hidden, "margin": MARGINS, **states}
         self.outputs = {
             "final_states": shape.hidden,
-            "direct_states": Signal((*ROWS, shape.width * len(captured))),
-            MARGIN_PORT: MARGIN,
-            "finite": Signal(("batch",), "bool"),
+            "direct_states": TensorSpec((*ROWS, shape.width * len(captured))),
+            ROUTING_MARGIN: MARGINS,
+            "finite": TensorSpec(("batch",), "bool"),
         }
 
     def forward(self, hidden: Tensor, margin: Tensor, *kept: Tensor) -> tuple[Tensor, ...]:

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from mmexport.graphs import ops
-from mmexport.graphs.blocks import Signal, Widths
+from mmexport.graphs.blocks import TensorSpec, Widths
 from mmexport.graphs.decoder import ROWS, DecoderShape, Layer
 from mmexport.graphs.layers import ExpertStack, GatedMLP, Linear, parameter
 
-IS_VISUAL = Signal(ROWS, "bool")
-MARGIN = Signal(ROWS, "float32")
+IS_VISUAL = TensorSpec(ROWS, "bool")
+MARGINS = TensorSpec(ROWS, "float32")
 
 
 @dataclass(frozen=True)
@@ -71,8 +71,8 @@ class ExpertLayer(Layer):
         self.down = ExpertStack(experts.experts, shape.width, experts.inner, paired=False)
         widest = 4 * experts.inner * experts.experts  # GPUs compute every expert, partly in fp32
         self.widths = Widths("sequence", shape.width, widest, shape.heads, shape.head_dim)
-        self.inputs |= {"is_visual": IS_VISUAL, "margin": MARGIN}
-        self.outputs |= {"margin": MARGIN}
+        self.inputs |= {"is_visual": IS_VISUAL, "margin": MARGINS}
+        self.outputs |= {"margin": MARGINS}
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         *attention_inputs, is_visual, margin = inputs

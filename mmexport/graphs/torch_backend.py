@@ -12,8 +12,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.dlpack import from_dlpack
 
 from mmexport.graphs.blocks import Block, Step, Weight
-from mmexport.runtime.backends.base import HOST, Backend, Execution, Program, Tensor
-from mmexport.runtime.backends.dlpack import Shared
+from mmexport.runtime.backends.base import HOST, Backend, ExecutionContext, Session, Tensor
+from mmexport.runtime.backends.dlpack import DLPackTensor
 from mmexport.runtime.bundle.components import Component, Port, Stage
 from mmexport.runtime.bundle.contract import CACHE_ROWS
 from mmexport.runtime.bundle.folder import Bundle
@@ -50,12 +50,12 @@ def whole_stage(component: Component) -> Stage:
     )
 
 
-class StepExecution(Execution):
+class StepExecution(ExecutionContext):
     def __init__(self, steps: Sequence[Step], stage: Stage, run_step: StepRunner) -> None:
         self._steps, self._stage, self._run_step = steps, stage, run_step
 
     def bind(self, tensors: Mapping[str, Tensor]) -> None:
-        self._bound = {name: from_dlpack(Shared(tensors[name])) for name in self._stage.ports}
+        self._bound = {name: from_dlpack(DLPackTensor(tensors[name])) for name in self._stage.ports}
         for port in self._stage.cache_ports:
             rows = len(self._bound[CACHE_ROWS]) + self._bound["merge_index"].shape[1]
             self._bound[port.name] = self._bound[port.name][:, :, :rows]
@@ -72,11 +72,11 @@ class StepExecution(Execution):
                 self._bound[port.name].copy_(values[port.name])
 
 
-class StepProgram(Program):
-    def __init__(self, new_execution: Callable[[], Execution]) -> None:
+class StepProgram(Session):
+    def __init__(self, new_execution: Callable[[], ExecutionContext]) -> None:
         self._new_execution = new_execution
 
-    def open(self, profile: str, captured: bool) -> Execution:
+    def open(self, profile: str, captured: bool) -> ExecutionContext:
         return self._new_execution()
 
 
@@ -153,7 +153,7 @@ class TorchBackend(Backend):
     def stages_of(self, component: Component) -> tuple[Stage, ...]:
         return (whole_stage(component),)
 
-    def load(self, bundle: Bundle, component: Component, stage: Stage) -> Program:
+    def load(self, bundle: Bundle, component: Component, stage: Stage) -> Session:
         modules = self._components[component.name]
         run_step = partial(self._run_step, modules)
         return StepProgram(lambda: StepExecution(modules.steps, stage, run_step))
@@ -172,9 +172,9 @@ class TorchBackend(Backend):
             [x.cpu() for x in results],
             dict(zip(step.block.inputs, inputs, strict=True)),
         )
-        for signal, output in zip(step.block.outputs.values(), outputs, strict=True):
-            if signal.updates and output is not by_name[signal.updates]:
-                by_name[signal.updates].copy_(output)
+        for spec, output in zip(step.block.outputs.values(), outputs, strict=True):
+            if spec.updates and output is not by_name[spec.updates]:
+                by_name[spec.updates].copy_(output)
         if step.block.widths:
             self.between[step.value_name("hidden")] = outputs[0][:, -1].float().clone().numpy()
         return outputs

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
-from mmexport.runtime.utils import key_of, replacing, stamp_of, switch
+from mmexport.runtime.utils import env_flag, key_of, replacing, stamp_of
 
 _BLOCK = 1 << 22
 
@@ -21,13 +21,13 @@ def own_cache_root() -> Path:
 
 def engine_cache_root() -> Path | None:
     """None if it is turned off."""
-    if not switch("TRT_CACHE_ENABLED", default=True):
+    if not env_flag("TRT_CACHE_ENABLED", default=True):
         return None
     chosen = os.environ.get("TRT_CACHE_PATH")
     return (Path(chosen).expanduser() if chosen else own_cache_root() / "tensorrt").absolute()
 
 
-class Memo:
+class DiskCacheEntry:
     """Bytes that only save time, so a cache that is off or cannot be written is no error."""
 
     def __init__(self, kind: str, *parts: object) -> None:
@@ -61,19 +61,19 @@ def digest_of(path: Path, afresh: bool = False) -> str:
     return _remembered(path, stamp_of(path))
 
 
-def holds(path: Path, digest: str) -> bool:
+def matches_digest(path: Path, digest: str) -> bool:
     """A good copy over a damaged one may keep its inode, size and time."""
     return path.is_file() and (digest_of(path) == digest or digest_of(path, afresh=True) == digest)
 
 
 @lru_cache
 def _remembered(path: Path, stamp: tuple[int, ...]) -> str:
-    known = Memo("digests", stamp).read()
+    known = DiskCacheEntry("digests", stamp).read()
     return known.decode() if len(known) == 2 * hashlib.sha256().digest_size else _read(path)
 
 
 def _read(path: Path) -> str:
-    memo = Memo("digests", stamp_of(path))
+    memo = DiskCacheEntry("digests", stamp_of(path))
     digest, block = hashlib.sha256(), memoryview(bytearray(_BLOCK))
     with path.open("rb", buffering=0) as file:
         while count := file.readinto(block):

@@ -6,13 +6,13 @@ from contextlib import closing
 
 from typing_extensions import Unpack
 
-from mmexport.runtime.backends.selection import choose
+from mmexport.runtime.backends.selection import select_backends
 from mmexport.runtime.bundle.folder import Bundle
 from mmexport.runtime.executor.executor import load_model
 from mmexport.runtime.inputs.messages import Messages, read_messages, single_question
 from mmexport.runtime.options import Capacity, Wishes
 from mmexport.runtime.result import Answer, Logprob, Result, Segment, finish
-from mmexport.runtime.sampling.params import Settings, override
+from mmexport.runtime.sampling.params import Settings, resolve_params
 from mmexport.runtime.utils import Array
 
 __all__ = ["Logprob", "Pipeline", "Result", "Segment"]
@@ -38,7 +38,9 @@ class Pipeline:
         )
         opened = Bundle.open(bundle)
         opened.manifest.require_decoder()
-        self._chosen = choose(opened, Wishes(target, tower_backend, decoder_backend, devices))
+        self._chosen = select_backends(
+            opened, Wishes(target, tower_backend, decoder_backend, devices)
+        )
         self._model = load_model(opened, self._chosen, capacity=capacity)
 
     @property
@@ -86,7 +88,7 @@ class Pipeline:
         template: str | None,
         translate_to: str | None = None,
     ) -> Answer:
-        sampling = override(self._model.manifest.sampling, settings)
+        sampling = resolve_params(self._model.manifest.sampling, settings)
         return self._model.answer(read_messages(messages), sampling, template, translate_to)
 
 

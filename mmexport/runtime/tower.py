@@ -12,8 +12,8 @@ import numpy as np
 
 from mmexport.runtime.backends.base import HOST, Tensor, host_view
 from mmexport.runtime.backends.cuda_memory import CudaMemory
-from mmexport.runtime.backends.dlpack import Shared, borrow
-from mmexport.runtime.backends.selection import choose
+from mmexport.runtime.backends.dlpack import DLPackTensor, borrow
+from mmexport.runtime.backends.selection import select_backends
 from mmexport.runtime.bundle.folder import Bundle
 from mmexport.runtime.bundle.preprocessing import Grid, Patches, Square, Tiles
 from mmexport.runtime.errors import MMExportError
@@ -66,7 +66,7 @@ def batched(media: Sequence[PlannedMedia]) -> tuple[list[PlannedMedia], list[int
 class TowerOutput:
     """One item's. `docs/tower.md` describes the fields."""
 
-    rows: Array | Shared
+    rows: Array | DLPackTensor
     grid: Grid
 
 
@@ -82,7 +82,7 @@ class Tower:
     ) -> None:
         opened = Bundle.open(bundle)
         wishes = Wishes(tower=backend, devices=None if device is None else [device])
-        chosen = choose(opened, wishes, decoder=False)
+        chosen = select_backends(opened, wishes, decoder=False)
         self._chosen = replace(chosen, devices=chosen.devices[:1])  # that of the caller's stream
         self._manifest = opened.manifest
         self._runner = load_model(opened, self._chosen).tower
@@ -160,7 +160,7 @@ def _cut(rows: Tensor | None, items: Sequence[tuple[int, Grid]]) -> list[TowerOu
     if rows is None:
         return []
     starts = accumulate((count for count, _ in items), initial=0)
-    share = host_view if rows.memory is HOST else Shared
+    share = host_view if rows.memory is HOST else DLPackTensor
     return [
         TowerOutput(share(rows.rows(start, count)), grid)
         for start, (count, grid) in zip(starts, items, strict=False)

@@ -29,7 +29,7 @@ LEAST_PIXELS = 1 << 18  # that are worth a thread
 Array = NDArray[Any]
 
 
-def switch(name: str, default: bool = False) -> bool:
+def env_flag(name: str, default: bool = False) -> bool:
     text = os.environ.get(name, "").strip()
     try:
         return _BOOLEAN.validate_python(text) if text else default

@@ -12,11 +12,11 @@ import torch
 from mmexport.calibration import gptq, quantizer, smoothquant
 from mmexport.calibration.gptq import quantize_experts
 from mmexport.calibration.observers import MatrixStatistics
-from mmexport.calibration.rounding import InputRounding, round_plainly
+from mmexport.calibration.rounding import InputRounding, round_to_nearest
 from mmexport.calibration.samples import hold_out, read_samples
 from mmexport.diagnostics.summary import describe
 from mmexport.export.build import build
-from mmexport.export.options import BuildOptions, WantedLimits, WantedQuantization
+from mmexport.export.options import BuildOptions, LimitOptions, QuantizationOptions
 from mmexport.export.rebuild import rebuild
 from mmexport.runtime.bundle.manifest import Source
 from mmexport.runtime.enums import Lowering, Precision, Scheme, Target
@@ -57,7 +57,7 @@ def error_on(rows, weight, restored):
 
 
 def built_with(folder, output, progress=print, targets=(Target.CPU,), options=(), **wanted):
-    settings = {"limits": WantedLimits(700), "quantization": WantedQuantization(**wanted)}
+    settings = {"limits": LimitOptions(700), "quantization": QuantizationOptions(**wanted)}
     options = BuildOptions(targets, **settings, **dict(options))
     return build(Source(model=str(folder)), output, options, progress)[0]
 
@@ -66,7 +66,7 @@ def test_gptq_equals_the_papers_row_by_row_update():
     """Equation 2 of Frantar et al., in fp64, with an inverse for every step."""
     torch.manual_seed(0)
     rows, weight = correlated_rows(500, 128), torch.randn(128, 24)
-    rounded = gptq.round_with_feedback(weight, rows.T @ rows, "int4", FP32)
+    rounded = gptq.gptq(weight, rows.T @ rows, "int4", FP32)
     hessian = (rows.T @ rows).double()
     hessian += gptq.DAMPING * hessian.diag().mean() * torch.eye(128)
     left, rest = hessian.diag().argsort(descending=True).tolist(), weight.double()
@@ -84,8 +84,8 @@ def test_gptq_equals_the_papers_row_by_row_update():
 def test_gptq_halves_plain_roundings_error_on_other_rows(kind):
     torch.manual_seed(0)
     (seen, other), weight = correlated_rows(2000, 100).chunk(2), torch.randn(100, 30)
-    better = gptq.round_with_feedback(weight, seen.T @ seen, kind, FP32).restored(100)
-    plain = round_plainly(weight, kind, FP32).restored(100)
+    better = gptq.gptq(weight, seen.T @ seen, kind, FP32).dequantize(100)
+    plain = round_to_nearest(weight, kind, FP32).dequantize(100)
     assert error_on(other, weight, better) < error_on(other, weight, plain) / 2
 
 
@@ -98,7 +98,7 @@ def test_smoothing_moves_an_outlying_channel_into_the_weights():
     seen.add(rows)
     smooth = smoothquant.int8_input(weight, seen, FP32)
     plain = InputRounding("int8", torch.tensor(1 / 127))
-    restored = round_plainly(weight / smooth.factors[:, None], "int8", FP32).restored(64)
+    restored = round_to_nearest(weight / smooth.factors[:, None], "int8", FP32).dequantize(64)
     exact = rows @ weight
     assert (smooth.rounded(rows) @ restored - exact).norm() < 0.03 * exact.norm()
     assert (plain.rounded(rows) @ weight - exact).norm() > 0.2 * exact.norm()
@@ -111,17 +111,17 @@ def test_each_routed_expert_is_fitted_to_its_own_rows_or_else_rounded_plainly():
     shares = torch.eye(3)[:2].repeat_interleave(400, dim=0)
     routed = torch.cat([torch.cat(own), shares], dim=1)
     ((first, _), (second, _)), unseen = quantize_experts(gate_up, down, routed, True, FP32)
-    restored, plain = first.restored(64), round_plainly(gate_up.mT, "int4", FP32)
+    restored, plain = first.dequantize(64), round_to_nearest(gate_up.mT, "int4", FP32)
     for expert in (0, 1):
         fitted, unfitted = (
             error_on(own[rows], gate_up[expert].T, restored[expert])
             for rows in (expert, 1 - expert)
         )
-        assert fitted < error_on(own[expert], gate_up[expert].T, plain.restored(64)[expert]) / 2
+        assert fitted < error_on(own[expert], gate_up[expert].T, plain.dequantize(64)[expert]) / 2
         assert fitted < unfitted / 2
     assert unseen == 1
     assert torch.equal(first.values[2], plain.values[2])
-    assert torch.equal(second.values[2], round_plainly(down.mT, "int4", FP32).values[2])
+    assert torch.equal(second.values[2], round_to_nearest(down.mT, "int4", FP32).values[2])
 
 
 def test_experts_as_wide_as_whole_blocks_take_4_bits(samples, tmp_path):
@@ -141,19 +141,21 @@ def test_experts_as_wide_as_whole_blocks_take_4_bits(samples, tmp_path):
 def test_cogvlm2s_two_experts_each_see_their_own_rows_and_the_answers(
     checkpoint, samples, tmp_path, monkeypatch
 ):
-    counts, study = {}, quantizer.Quantizer.study
+    counts, study = {}, quantizer.Quantizer.observe
 
     def counting(self, stop, seen):
         if "qkv" in seen.matrices:
             counts[self._name] = len(seen.matrices["qkv"].rows)
         study(self, stop, seen)
 
-    monkeypatch.setattr(quantizer.Quantizer, "study", counting)
+    monkeypatch.setattr(quantizer.Quantizer, "observe", counting)
     monkeypatch.setattr("mmexport.calibration.calibrator.ANSWER_TOKENS", 5)
     folder, path = checkpoint("cogvlm2"), samples("cogvlm2")
     built = built_with(folder, tmp_path / "bundle", decoder=Scheme.INT8, calibration=path)
     model, specs = on_cpu(built, Target.CPU), built.manifest.media
-    prompts = [model.prompter(s.turns(specs)) for s in hold_out(read_samples(path, specs, 64))[0]]
+    prompts = [
+        model.prompt_builder(s.turns(specs)) for s in hold_out(read_samples(path, specs, 64))[0]
+    ]
     image_rows = sum((prompt.merge_index >= 0).sum() - 1 for prompt in prompts)
     assert counts["media_decoder"] == image_rows
     assert counts["decoder"] == sum(map(len, prompts)) - image_rows + 4 * len(prompts)
@@ -197,7 +199,7 @@ def test_max_kl_discards_a_worse_bundle_and_unchanged_samples_are_not_studied_ag
     with pytest.raises(MMExportError, match=rf"its KL is .* --max-kl is {2 * kl:g}"):
         built_with(checkpoint("qwen2_vl"), folder, decoder=Scheme.INT4, **wanted)
     assert contents(folder) == before
-    strict = BuildOptions(quantization=WantedQuantization(max_kl=kl / 2))
+    strict = BuildOptions(quantization=QuantizationOptions(max_kl=kl / 2))
     with pytest.raises(MMExportError, match="its KL is"):
         rebuild(folder, None, strict, print)
 
@@ -268,11 +270,11 @@ def test_bad_samples_are_named_before_any_work(checkpoint, tmp_path, lines, mess
 @pytest.mark.parametrize(
     ("wanted", "message"),
     [
-        (WantedQuantization(Scheme.W8A8), "w8a8 sets its scales from samples"),
-        (WantedQuantization(tower=Scheme.FP8), "fp8 sets its scales from samples"),
-        (WantedQuantization(calibration=CAT.parent), "--calibration has no effect"),
-        (WantedQuantization(Scheme.INT8, calibration=CAT), "a folder of media, or a JSONL file"),
-        (WantedQuantization(max_kl=1), "--max-kl applies only"),
+        (QuantizationOptions(Scheme.W8A8), "w8a8 sets its scales from samples"),
+        (QuantizationOptions(tower=Scheme.FP8), "fp8 sets its scales from samples"),
+        (QuantizationOptions(calibration=CAT.parent), "--calibration has no effect"),
+        (QuantizationOptions(Scheme.INT8, calibration=CAT), "a folder of media, or a JSONL file"),
+        (QuantizationOptions(max_kl=1), "--max-kl applies only"),
     ],
 )
 def test_options_that_cannot_apply_are_refused(checkpoint, tmp_path, wanted, message):

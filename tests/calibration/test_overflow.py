@@ -8,7 +8,7 @@ import pytest
 from mmexport.diagnostics.summary import describe
 from mmexport.export.build import build
 from mmexport.export.checkpoint.files import model_folder
-from mmexport.export.options import BuildOptions, WantedLimits, WantedQuantization
+from mmexport.export.options import BuildOptions, LimitOptions, QuantizationOptions
 from mmexport.export.portable import calibrate
 from mmexport.export.portable.source_model import read_source
 from mmexport.export.portable.weights import WeightStore
@@ -17,7 +17,7 @@ from mmexport.runtime.backends.selection import Placement
 from mmexport.runtime.bundle.manifest import Source
 from mmexport.runtime.enums import Lowering, Precision, Scheme
 from mmexport.runtime.errors import MMExportError
-from mmexport.runtime.executor.executor import LoadedModel
+from mmexport.runtime.executor.executor import Executor
 from tests.helpers import source_model
 from tests.helpers.executions import RTX, Execution
 from tests.helpers.families import conversations
@@ -43,7 +43,7 @@ def heated(checkpoint, tmp_path, pattern, factor=2**15, family="qwen2_vl"):
 
 
 def build_fp16(folder, wanted, **others):
-    options = BuildOptions([RTX], Precision.FP16, WantedLimits(256), quantization=wanted, **others)
+    options = BuildOptions([RTX], Precision.FP16, LimitOptions(256), quantization=wanted, **others)
     return build(Source(model=str(folder)), folder.parent / "bundle", options, print)[0]
 
 
@@ -52,9 +52,9 @@ def in_torch_fp16(bundle, steps):
     for each in bundle.manifest.components:
         files = bundle.file(each.portable_graph), bundle.file(each.weights)
         modules[each.name] = Modules(
-            steps[each.name], WeightStore.behind(*files, Precision.FP16).read
+            steps[each.name], WeightStore.from_graph(*files, Precision.FP16).read
         )
-    return LoadedModel(bundle, Placement.on(TorchBackend(modules, Precision.FP16)))
+    return Executor(bundle, Placement.on(TorchBackend(modules, Precision.FP16)))
 
 
 @pytest.mark.parametrize("component", HOT)
@@ -63,7 +63,7 @@ def test_a_model_that_overflows_is_refused_until_it_is_calibrated(
 ):
     folder = heated(checkpoint, tmp_path, HOT[component])
     with pytest.raises(MMExportError, match=f"the {component} produced NaN.*--calibration"):
-        build_fp16(folder, WantedQuantization())
+        build_fp16(folder, QuantizationOptions())
 
     plain = read_source(Source(model=str(folder))).definition.components
     traced, write = {}, calibrate.Calibration.write
@@ -73,7 +73,7 @@ def test_a_model_that_overflows_is_refused_until_it_is_calibrated(
         return written
 
     monkeypatch.setattr(calibrate.Calibration, "write", noting_steps)
-    built = build_fp16(folder, WantedQuantization(calibration=samples("qwen2_vl")))
+    built = build_fp16(folder, QuantizationOptions(calibration=samples("qwen2_vl")))
     (widened,) = (each for each in built.manifest.components if each.export.is_widened)
     assert widened.name == component
     assert max(widened.export.peaks.values()) > 65504
@@ -92,7 +92,7 @@ def test_a_model_that_overflows_is_refused_until_it_is_calibrated(
 
 def test_a_quantised_model_is_rescaled_too(checkpoint, samples, tmp_path):
     folder = heated(checkpoint, tmp_path, "|".join(HOT.values()))
-    built = build_fp16(folder, WantedQuantization(Scheme.W8A8, calibration=samples("qwen2_vl")))
+    built = build_fp16(folder, QuantizationOptions(Scheme.W8A8, calibration=samples("qwen2_vl")))
     assert all(each.export.is_widened for each in built.manifest.components)
     model, messages = on_cpu(built, RTX), conversations("qwen2_vl")[1]
     expected = source_model.answer(folder, messages, 4, eos_token_id=None)
@@ -103,18 +103,18 @@ def test_a_quantised_model_is_rescaled_too(checkpoint, samples, tmp_path):
 def test_an_overflow_that_cannot_be_rescaled_is_named(checkpoint, samples, tmp_path):
     folder = heated(checkpoint, tmp_path, r"layers\.1.*v_proj")
     with pytest.raises(MMExportError, match=r"decoder's layers\.1 reaches .* --dtype bf16"):
-        build_fp16(folder, WantedQuantization(calibration=samples("qwen2_vl")))
+        build_fp16(folder, QuantizationOptions(calibration=samples("qwen2_vl")))
     assert not (tmp_path / "bundle").exists()
 
 
 def test_a_routed_expert_that_overflows_is_named(checkpoint, samples, tmp_path):
     folder = heated(checkpoint, tmp_path, r"\.experts\..*up_proj", family="ming_image")
     with pytest.raises(MMExportError, match=r"decoder's layers\.\d reaches .* --dtype bf16"):
-        build_fp16(folder, WantedQuantization(calibration=samples("ming_image")))
+        build_fp16(folder, QuantizationOptions(calibration=samples("ming_image")))
 
 
 def test_primitive_ops_refuse_attention_scores_beyond_fp16(checkpoint, samples, tmp_path):
     folder = heated(checkpoint, tmp_path, r"layers\.0.*[qk]_proj\.bias", 2**12)
-    wanted = WantedQuantization(calibration=samples("qwen2_vl"))
+    wanted = QuantizationOptions(calibration=samples("qwen2_vl"))
     with pytest.raises(MMExportError, match=r"decoder's attention scores reach .* --dtype bf16"):
         build_fp16(folder, wanted, lowering=Lowering.PRIMITIVE, engines=False)

@@ -8,11 +8,11 @@ import pytest
 from mmexport import MMExportError, Pipeline
 from mmexport.export.build import build
 from mmexport.export.lowering import ort_quantized
-from mmexport.export.options import BuildOptions, WantedLimits, WantedQuantization
+from mmexport.export.options import BuildOptions, LimitOptions, QuantizationOptions
 from mmexport.export.rebuild import rebuild
 from mmexport.export.verify.probes import check_probes
 from mmexport.runtime.backends.ort import OrtBackend
-from mmexport.runtime.backends.selection import Chosen
+from mmexport.runtime.backends.selection import SelectedBackends
 from mmexport.runtime.bundle.folder import Bundle
 from mmexport.runtime.bundle.manifest import Source
 from mmexport.runtime.enums import Lowering, Scheme, Target
@@ -102,7 +102,7 @@ def test_the_cpu_runs_every_matmul_on_an_integer_kernel(
 
 def test_a_tied_head_runs_on_an_integer_kernel_too(tmp_path):
     source = Source(model=str(checkpoints.qwen2_vl(tmp_path / "tied", tied=True)))
-    wanted = BuildOptions([Target.CPU], quantization=WantedQuantization(Scheme.INT8))
+    wanted = BuildOptions([Target.CPU], quantization=QuantizationOptions(Scheme.INT8))
     built, _ = build(source, tmp_path / "bundle", wanted, print)
     options = OrtBackend(Target.CPU).session_options(built, built.manifest.decoder)
     options.optimized_model_filepath = str(tmp_path / "optimised.onnx")
@@ -164,7 +164,7 @@ def test_a_primitive_decoder_has_weight_only_matmuls_in_int4_blocks_alone(
 def test_the_gpu_executors_take_a_quantised_bundle(quantized, checkpoint, request, target):
     built = quantized("qwen2_vl", "w8a8")
     request.getfixturevalue("stand_in_gpu").accept_engines_of(built)
-    model = load_model(built, Chosen(target, target, (0,)))
+    model = load_model(built, SelectedBackends(target, target, (0,)))
     assert distance_from_source(model, checkpoint, "qwen2_vl") < TOLERANCES["w8a8"]
 
 
@@ -200,7 +200,7 @@ def test_a_request_is_not_affected_by_its_neighbours(quantized, scheme):
 
 
 def test_with_wider_blocks_an_answer_is_not_affected_by_the_prefix_cache(quantized, tmp_path):
-    options = BuildOptions(limits=WantedLimits(max_batch=1))
+    options = BuildOptions(limits=LimitOptions(max_batch=1))
     built, _ = rebuild(quantized("qwen2_vl", "w8a8", "fp32").folder, tmp_path / "new", options, len)
     assert built.manifest.kernel_block(built.manifest.decoder, Scheme.W8A8) == 128
     cold, warm = Pipeline(built.folder, prefix_cache=0), Pipeline(built.folder)

@@ -12,7 +12,7 @@ import pytest
 
 from mmexport import MMExportError, Pipeline
 from mmexport.export.build import build
-from mmexport.export.options import BuildOptions, WantedLimits
+from mmexport.export.options import BuildOptions, LimitOptions
 from mmexport.export.plan import stages as plan_stages
 from mmexport.export.rebuild import rebuild
 from mmexport.runtime.bundle.folder import Bundle
@@ -57,7 +57,7 @@ def test_a_device_without_torch_or_checkpoint_adds_engines_and_changes_limits(
     checkpoint, tmp_path, without_torch
 ):
     source, folder = copy_of(checkpoint("qwen2_vl"), tmp_path), tmp_path / "bundle"
-    options = BuildOptions([Target.CPU], limits=WantedLimits(64, max_image_tokens=4))
+    options = BuildOptions([Target.CPU], limits=LimitOptions(64, max_image_tokens=4))
     build(Source(model=str(source)), folder, options, print)
     shutil.rmtree(source)
     mine = [folder / name for name in ("notes.txt", "decoder.folded.onnx", "tower.my.engine")]
@@ -118,7 +118,7 @@ def test_a_tensor_too_large_for_tensorrt_10_is_refused_at_once(bundle, tmp_path,
     folder = copy_of(bundle("qwen2_vl", "fp16").folder, tmp_path)
     edit_json(folder / "manifest.json", allow_large_images)
     request.getfixturevalue("stand_in_gpu").install_tensorrt("10.3.0", tmp_path)
-    limits = WantedLimits(max_context=32768, max_image_tokens=16384)
+    limits = LimitOptions(max_context=32768, max_image_tokens=16384)
     with pytest.raises(MMExportError, match=r"tower's attention .* lower --max-image-tokens"):
         change(folder, targets=[Target.TENSORRT], limits=limits)
 
@@ -127,7 +127,7 @@ def test_a_tensor_too_large_for_tensorrt_10_is_refused_at_once(bundle, tmp_path,
 def test_staged_output_equals_unstaged(load, family):
     whole, staged = load(family, CPU), load(family, CPU._replace(variant="staged"))
     assert {len(each.targets[Target.CPU]) for each in staged.manifest.components} == {2}
-    prompt = whole.prompter(read_messages(conversations(family)[-1]))
+    prompt = whole.prompt_builder(read_messages(conversations(family)[-1]))
     # Not to the bit: ONNX Runtime fuses a residual sum with the next norm, unless a cut parts them.
     np.testing.assert_allclose(
         outputs_of(staged, prompt, [5, 6]), outputs_of(whole, prompt, [5, 6]), rtol=0, atol=2e-5
@@ -152,7 +152,7 @@ def test_stages_are_chosen_to_fit_the_ram_and_kept_afterwards(bundle, tmp_path, 
 def test_engines_stay_while_they_fit_and_are_dropped_with_a_note(folder):
     said = []
     assert not change(folder, targets=[Target.CPU], stages=2).decoder.lacks_engines(RTX)
-    manifest = change(folder, said.append, targets=[Target.CPU], limits=WantedLimits(max_batch=1))
+    manifest = change(folder, said.append, targets=[Target.CPU], limits=LimitOptions(max_batch=1))
     assert (manifest.tower.lacks_engines(RTX), manifest.decoder.lacks_engines(RTX)) == (False, True)
     assert "note: the decoder's tensorrt-rtx engines no longer fit, and are left out" in said
     with pytest.raises(MMExportError, match="has no engines yet: build them with mmexport build"):
@@ -166,7 +166,7 @@ def test_engines_stay_while_they_fit_and_are_dropped_with_a_note(folder):
         ({"only_tower": True}, "would drop this bundle's decoder"),
         ({"stages": 4}, "4 stages were asked for, and the decoder has 3 layers"),
         ({"targets": [Target.CPU], "lowering": Lowering.PRIMITIVE}, "applies only to"),
-        ({"limits": WantedLimits(10**6)}, "this model takes 16 to 32,768"),
+        ({"limits": LimitOptions(10**6)}, "this model takes 16 to 32,768"),
         ({"memory_budget": 10**5}, "no limit can make the weights fit"),
     ],
 )
@@ -196,9 +196,9 @@ def test_a_missing_builder_is_named_and_nothing_is_dropped(folder, monkeypatch, 
     monkeypatch.setitem(sys.modules, "tensorrt_rtx", None)
     before, said = contents(alone), []
     with pytest.raises(MMExportError, match="decoder's tensorrt-rtx engines cannot be built here"):
-        change(alone, limits=WantedLimits(128))
+        change(alone, limits=LimitOptions(128))
     assert contents(alone) == before
-    change(folder, said.append, limits=WantedLimits(32))
+    change(folder, said.append, limits=LimitOptions(32))
     assert any("engines cannot be built here" in line for line in said)
     assert any("an image may take 40 tokens" in line for line in said)
 
@@ -227,7 +227,7 @@ def test_devices_are_checked_before_anything_is_built(folder, stand_in_gpu):
 
 def test_a_budget_names_limits_that_then_fit(folder):
     def within_budget(**limits):
-        limits = WantedLimits(**{"max_context": 32768, "max_batch": 8} | limits)
+        limits = LimitOptions(**{"max_context": 32768, "max_batch": 8} | limits)
         return change(folder, targets=[Target.CPU], limits=limits, memory_budget=200 * 10**6)
 
     # 3 layers, keys and values, 8 slots, 2 heads, 32,768 rows, 16 values of 4 bytes.

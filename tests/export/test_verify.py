@@ -7,7 +7,7 @@ from polygraphy.json import load_json
 
 from mmexport import MMExportError
 from mmexport.export.verify.against import compare
-from mmexport.export.verify.cpu_backend import CpuCheckBackend, SegmentedProgram
+from mmexport.export.verify.cpu_backend import CpuCheckBackend, SegmentedSession
 from mmexport.export.verify.probes import check_probes
 from mmexport.export.verify.reference import Reference
 from mmexport.runtime.backends.availability import unusable_reason
@@ -15,9 +15,9 @@ from mmexport.runtime.bundle.folder import Bundle
 from mmexport.runtime.bundle.manifest import Source
 from mmexport.runtime.enums import Target
 from mmexport.runtime.inputs.messages import read_messages
-from mmexport.runtime.runners.component import Runner
+from mmexport.runtime.runners.component import ComponentRunner
 from mmexport.runtime.runners.decoder import DecoderRunner
-from mmexport.runtime.runners.probe import replay
+from mmexport.runtime.runners.probe import check_probe
 from mmexport.runtime.runners.tolerances import Verdict, relative_error, tolerance_for
 from tests.helpers.reading import with_boms
 from tests.helpers.support import (
@@ -84,9 +84,12 @@ def test_a_graph_that_is_checked_in_parts_is_held_to_its_probe(
 
     def verdicts(target):
         opened, backend = Bundle.open(folder), CpuCheckBackend(target)
-        runners = [Runner(opened, component, [backend]) for component in opened.manifest.components]
-        assert all(isinstance(s.program, SegmentedProgram) for r in runners for s in r.stages)
-        return [replay(runner, opened, "").verdict for runner in runners]
+        runners = [
+            ComponentRunner(opened, component, [backend])
+            for component in opened.manifest.components
+        ]
+        assert all(isinstance(s.program, SegmentedSession) for r in runners for s in r.stages)
+        return [check_probe(runner, opened, "").verdict for runner in runners]
 
     assert {*verdicts(Target.CUDA), *verdicts(Target.TENSORRT_RTX)} == {Verdict.PASSED}
     scaled("decoder", "layers.1.input_layernorm", -1)(folder)

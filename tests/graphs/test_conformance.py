@@ -121,7 +121,7 @@ def test_every_reference_case(load, family, execution):
         keys = {"image": "images", "video": "video", "audio": "audio"}
         media = [{kind: root / path} for kind, key in keys.items() for path in case[key]]
         turns = read_messages(ask(case["prompt"], *media))
-        prompt = model.prompter(turns)
+        prompt = model.prompt_builder(turns)
         assert prompt.token_ids.tolist() == case["input_ids"]
         np.testing.assert_array_equal(prompt.positions.squeeze(), expected.pop("position_ids"))
         actual = model.encode(turns) if media or not model.manifest.writes_text else {}

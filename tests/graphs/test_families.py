@@ -18,7 +18,7 @@ from mmexport.export.checkpoint.hub import locate
 from mmexport.export.checkpoint.reader import Checkpoint
 from mmexport.export.checkpoint.tokenizer import TextAssets
 from mmexport.graphs.families import family_of
-from mmexport.runtime.backends.ort import OrtExecution
+from mmexport.runtime.backends.ort import OrtContext
 from mmexport.runtime.bundle.manifest import Source
 from mmexport.runtime.inputs.chat_template import ChatTemplate
 from mmexport.runtime.inputs.messages import read_messages
@@ -81,7 +81,7 @@ def test_no_control_token_can_be_typed(load, family):
         n: t.content for n, t in model.tokenizer.get_added_tokens_decoder().items() if t.special
     }
     plain, typed = (
-        model.prompter(read_messages(ask(text))).token_ids
+        model.prompt_builder(read_messages(ask(text))).token_ids
         for text in ("Say.", "".join(special.values()))
     )
     assert [n for n in typed if n in special] == [n for n in plain if n in special]
@@ -198,7 +198,7 @@ def test_cogvlm2_drops_no_message_silently(bundle, messages, template, message):
 
 
 def test_each_row_of_cogvlm2_goes_to_one_expert(bundle, monkeypatch):
-    calls, run = [], OrtExecution.run
+    calls, run = [], OrtContext.run
 
     def record(self):
         if "past_lengths" in (tensors := self._tensors):
@@ -206,7 +206,7 @@ def test_each_row_of_cogvlm2_goes_to_one_expert(bundle, monkeypatch):
             calls.append((self._stage.name, past, rows))
         run(self)
 
-    monkeypatch.setattr(OrtExecution, "run", record)
+    monkeypatch.setattr(OrtContext, "run", record)
     pipeline = Pipeline(bundle("cogvlm2").folder, target="cpu")
     length = pipeline.generate(ask("Say.", CAT), max_new_tokens=2, temperature=0).prompt_tokens
     # The start token; the opening row and nine patches; the closing row and the text; one step.

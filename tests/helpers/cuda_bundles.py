@@ -4,13 +4,13 @@ import pytest
 
 from mmexport.export.lowering.cpu import fuse_attention, fuse_cached_attention
 from mmexport.export.lowering.tensorrt_moe import compute_all_experts
-from mmexport.export.options import BuildOptions, WantedLimits
+from mmexport.export.options import BuildOptions, LimitOptions
 from mmexport.export.rebuild import rebuild
 from mmexport.runtime.enums import Target
 
 
 def relowered(bundle, folder, max_batch=None, **limits):
-    options = BuildOptions([Target.CUDA], limits=WantedLimits(max_batch=max_batch, **limits))
+    options = BuildOptions([Target.CUDA], limits=LimitOptions(max_batch=max_batch, **limits))
     return rebuild(bundle.folder, folder, options, print)[0]
 
 

@@ -3,7 +3,7 @@
 import math
 
 from mmexport.export.engines.builder import kernels_in
-from mmexport.runtime.disk_cache import Memo
+from mmexport.runtime.disk_cache import DiskCacheEntry
 from mmexport.runtime.enums import Lowering, Target
 
 RTX = Target.TENSORRT_RTX
@@ -12,7 +12,7 @@ QUANTISED = {"Int4", "Int8", "FP8"}
 
 def kernels_by_profile(component, index=0):
     stage = component.targets[RTX][index]
-    kernels = kernels_in(Memo("layers", stage.engine.key).read().decode())
+    kernels = kernels_in(DiskCacheEntry("layers", stage.engine.key).read().decode())
     assert kernels
     names = enumerate(component.profiles_of(stage))
     return {name: [each for each in kernels if each.profile == number] for number, name in names}

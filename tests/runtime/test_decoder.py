@@ -11,7 +11,7 @@ from tests.helpers.support import CAT, ROCKET, ask
 
 
 def prompt_of(model, *question):
-    return model.prompter(read_messages(ask(*question)))
+    return model.prompt_builder(read_messages(ask(*question)))
 
 
 @pytest.mark.parametrize("penalty", [0.7, 1.3])

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from mmexport import MMExportError
 from mmexport.runtime.bundle.folder import Bundle
 from mmexport.runtime.inputs.messages import INLINE, read_messages
-from mmexport.runtime.inputs.prompt import lay_out
+from mmexport.runtime.inputs.prompt import position_ids
 from mmexport.runtime.media.processors.base import Span
-from mmexport.runtime.sampling.params import RequestSettings, Settings, settings_of
+from mmexport.runtime.sampling.params import SamplingParams, Settings, params_from_json
 from tests.helpers.support import seeded
 
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=8)
@@ -67,14 +67,14 @@ NAMES |= {"stop_token_ids", "guided_json"}
 def test_any_json_as_settings_gives_settings_or_a_message(bundle, fields):
     with suppress(MMExportError):
         assert isinstance(
-            settings_of(fields, bundle("idefics3").manifest.sampling), RequestSettings
+            params_from_json(fields, bundle("idefics3").manifest.sampling), SamplingParams
         )
 
 
 def test_settings_as_vllms_clients_send_them(bundle):
     defaults = bundle("idefics3").manifest.sampling
     fields = {"min_tokens": "0", "min_p": "0.0", "top_p": 0, "stop_token_ids": [7]}
-    settings = settings_of(fields, defaults)
+    settings = params_from_json(fields, defaults)
     assert (settings.top_k, settings.end_token_ids) == (1, (*defaults.end_token_ids, 7))
 
 
@@ -88,5 +88,5 @@ def test_grid_positions_equal_a_plain_loop(items):
             cells = list(np.ndindex(shape or (1, 1, 1)))
             expected += [[start + n for n in cell] for cell in cells]
             is_media += [shape is not None] * len(cells)
-    positions = lay_out("grid", np.array(is_media), [Span(grid) for _, grid in items])
+    positions = position_ids("grid", np.array(is_media), [Span(grid) for _, grid in items])
     assert positions.T.tolist() == expected

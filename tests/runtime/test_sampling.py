@@ -8,11 +8,11 @@ import torch
 import transformers
 
 from mmexport import MMExportError
-from mmexport.runtime.bundle.manifest import Sampling
-from mmexport.runtime.sampling.params import override
+from mmexport.runtime.bundle.manifest import SamplingDefaults
+from mmexport.runtime.sampling.params import resolve_params
 from mmexport.runtime.sampling.sampler import Sampler, distribution
 
-DEFAULTS = Sampling(
+DEFAULTS = SamplingDefaults(
     max_new_tokens=9, temperature=1, top_k=50, top_p=1, repetition_penalty=1, end_token_ids=(2,)
 )
 LOGITS = torch.randn(500, generator=torch.Generator().manual_seed(0)) * 2
@@ -33,7 +33,9 @@ def expected_probabilities(temperature, top_k, top_p):
 @pytest.mark.parametrize("top_k", [0, 5, 64, 65, 9999])
 @pytest.mark.parametrize("temperature", [0.3, 1.7])
 def test_distribution_equals_transformers(temperature, top_k, top_p):
-    sampling = override(DEFAULTS, {"temperature": temperature, "top_k": top_k, "top_p": top_p})
+    sampling = resolve_params(
+        DEFAULTS, {"temperature": temperature, "top_k": top_k, "top_p": top_p}
+    )
     ids, cumulative = distribution(PREDICTION, sampling)
     ours = np.zeros(500)
     ours[ids] = np.diff(cumulative, prepend=0) / cumulative[-1]
@@ -41,14 +43,14 @@ def test_distribution_equals_transformers(temperature, top_k, top_p):
 
 
 def test_draws_follow_the_distribution():
-    sampler = Sampler(override(DEFAULTS, {"top_k": 4, "seed": 0}), VOCABULARY)
+    sampler = Sampler(resolve_params(DEFAULTS, {"top_k": 4, "seed": 0}), VOCABULARY)
     shares = np.bincount([sampler(PREDICTION) for _ in range(4000)], minlength=500) / 4000
     np.testing.assert_allclose(shares, expected_probabilities(1.0, 4, 1.0), atol=0.03)
 
 
 def test_penalties_and_biases_follow_openais_formula():
     settings = {"presence_penalty": 0.7, "frequency_penalty": 0.2, "logit_bias": {3: 4.5}}
-    sampler = Sampler(override(DEFAULTS, settings | {"temperature": 0}), VOCABULARY)
+    sampler = Sampler(resolve_params(DEFAULTS, settings | {"temperature": 0}), VOCABULARY)
     counts, bias = np.zeros(500), 4.5 * (np.arange(500) == 3)
     for _ in range(200):
         expected = np.argmax(LOGITS.numpy() + bias - 0.2 * counts - 0.7 * (counts > 0))
@@ -59,7 +61,7 @@ def test_penalties_and_biases_follow_openais_formula():
 
 @pytest.mark.parametrize("temperature", [0, 1e-320])
 def test_a_cold_temperature_is_greedy(temperature):
-    sampler = Sampler(override(DEFAULTS, {"temperature": temperature}), VOCABULARY)
+    sampler = Sampler(resolve_params(DEFAULTS, {"temperature": temperature}), VOCABULARY)
     assert sampler(PREDICTION) == LOGITS.argmax()
 
 
@@ -82,9 +84,9 @@ def test_a_cold_temperature_is_greedy(temperature):
 )
 def test_bad_settings_are_named(name, value):
     with pytest.raises(MMExportError, match=f"^{name}"):
-        override(DEFAULTS, {name: value})
+        resolve_params(DEFAULTS, {name: value})
 
 
 def test_a_misspelt_setting_is_not_ignored():
     with pytest.raises(TypeError, match=r"'max_tokens'.*max_new_tokens"):
-        override(DEFAULTS, {"max_tokens": 3})
+        resolve_params(DEFAULTS, {"max_tokens": 3})

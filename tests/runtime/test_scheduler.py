@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 from mmexport.runtime.backends.selection import place
 from mmexport.runtime.enums import Target
 from mmexport.runtime.errors import CancelledError
-from mmexport.runtime.executor.executor import LoadedModel
-from mmexport.runtime.executor.prefix_cache import BLOCK_ROWS, PrefixCache, block_keys
+from mmexport.runtime.executor.executor import Executor
+from mmexport.runtime.executor.prefix_cache import BLOCK_TOKENS, PrefixCache, block_keys
 from mmexport.runtime.executor.scheduler import Scheduler
 from mmexport.runtime.inputs.messages import read_messages
 from mmexport.runtime.result import finish
-from mmexport.runtime.sampling.params import override
+from mmexport.runtime.sampling.params import resolve_params
 from tests.helpers import families
 from tests.helpers.support import CAT, ROCKET, ask, photo, say
 
@@ -40,7 +40,7 @@ arrivals = st.fixed_dictionaries(
 
 
 def with_short_chunks(built):
-    model = LoadedModel(built, place(built.manifest, Target.CPU, Target.CPU, [0]))
+    model = Executor(built, place(built.manifest, Target.CPU, Target.CPU, [0]))
     for component in model.manifest.decoders:
         profile = component.profiles["prefill"]
         profile["sequence"] = profile["sequence"].model_copy(update={"max": CHUNK})
@@ -54,7 +54,9 @@ def request_for(model, messages, tokens):
         "temperature": 0,
         "repetition_penalty": 1,
     }
-    request = model.request(read_messages(messages), override(model.manifest.sampling, chosen))
+    request = model.request(
+        read_messages(messages), resolve_params(model.manifest.sampling, chosen)
+    )
     request.block_keys = block_keys(request.prompt)
     return request
 
@@ -77,7 +79,7 @@ def test_whatever_comes_and_goes_every_answer_is_the_sources(bundle, checkpoint,
     @given(st.lists(arrivals, min_size=1, max_size=9), st.sampled_from([0, 2, 5, 99]))
     def check(plans, blocks):
         prefixes = PrefixCache(
-            model.decoder.cache, blocks * BLOCK_ROWS * model.decoder.cache.row_bytes
+            model.decoder.cache, blocks * BLOCK_TOKENS * model.decoder.cache.row_bytes
         )
         scheduler, ended, reused, now = Scheduler(model.decoder, prefixes, SLOTS), [], {}, 0
         requests = [
@@ -104,7 +106,7 @@ def test_whatever_comes_and_goes_every_answer_is_the_sources(bundle, checkpoint,
             tokens = expected(plan["question"])[: plan["tokens"]]
             assert request.token_ids == tokens[: len(request.token_ids)]
             if request.token_ids == tokens:
-                assert finish(request.stream()).cached_tokens <= blocks * BLOCK_ROWS
+                assert finish(request.stream()).cached_tokens <= blocks * BLOCK_TOKENS
             else:
                 assert request.is_cancelled
                 with pytest.raises(CancelledError):

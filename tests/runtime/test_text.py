@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 from mmexport import MMExportError
 from mmexport.runtime.inputs.chat_template import ChatTemplate, load_tokenizer
 from mmexport.runtime.inputs.messages import Turn
-from mmexport.runtime.sampling.detokenizer import TextStream
+from mmexport.runtime.sampling.detokenizer import Detokenizer
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=300)
 
@@ -34,7 +34,7 @@ def encode(bundle, tokenizer):
 
 
 def streamed(tokenizer, token_ids, stop=()):
-    stream, pieces = TextStream(tokenizer, stop), []
+    stream, pieces = Detokenizer(tokenizer, stop), []
     for token_id in token_ids:
         pieces.append(stream.push(token_id))
         if stream.stopped:

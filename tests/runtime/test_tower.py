@@ -17,7 +17,7 @@ from mmexport.export.rebuild import rebuild
 from mmexport.runtime.backends import dlpack
 from mmexport.runtime.backends.base import HOST
 from mmexport.runtime.backends.cuda_memory import CudaMemory
-from mmexport.runtime.backends.ort import OrtExecution
+from mmexport.runtime.backends.ort import OrtContext
 from mmexport.runtime.bundle.folder import Bundle
 from tests.helpers import source_model
 from tests.helpers.executions import CPU, RTX, Execution
@@ -65,9 +65,9 @@ def gpu_tower(tower_bundle, request):
 
 @pytest.fixture
 def batch_sizes(monkeypatch):
-    sizes, run = [], OrtExecution.run
+    sizes, run = [], OrtContext.run
     monkeypatch.setattr(
-        OrtExecution,
+        OrtContext,
         "run",
         lambda self: (sizes.append(self._tensors["finite"].shape[0]), run(self)),
     )
@@ -219,7 +219,9 @@ def test_on_a_gpu_tensors_stay_there_and_follow_the_callers_stream(
     theirs = caller.allocate(tuple(pixels.shape), np.float32)
     theirs.fill(pixels.numpy())  # still queued: on any other stream, these would be NaNs
     device.bytes_moved[Kind.cudaMemcpyDeviceToHost] = 0
-    outputs = tower(dlpack.Shared(theirs), grids, stream=SimpleNamespace(cuda_stream=caller.stream))
+    outputs = tower(
+        dlpack.DLPackTensor(theirs), grids, stream=SimpleNamespace(cuda_stream=caller.stream)
+    )
     assert device.bytes_moved[Kind.cudaMemcpyDeviceToHost] == 3  # a flag for each image
     assert device.calls["execute", caller.stream] == (3 if backend == RTX else 0)
     assert device.current == 0
@@ -266,7 +268,7 @@ def test_dlpack_agrees_with_torch_in_both_directions(dtype):
     assert (borrowed.dtype.name, borrowed.astype(float).tolist()) == (dtype, theirs.tolist())
     ours = HOST.allocate(borrowed.shape, dtype)
     ours.fill(borrowed)
-    assert torch.equal(torch.from_dlpack(dlpack.Shared(ours[1])), theirs[1])
+    assert torch.equal(torch.from_dlpack(dlpack.DLPackTensor(ours[1])), theirs[1])
 
 
 @pytest.mark.parametrize(

@@ -128,8 +128,8 @@ def test_onnxruntime_names_and_signatures_are_real(name):
 )
 def test_the_stand_in_rejects_bad_addresses(load, tensor, offset, message):
     model = load("qwen2_vl", Execution(Target.TENSORRT_RTX, "fp16", "stand-in"))
-    model.decoder.prefill(model.prompter(read_messages(ask("Say."))), None)
-    (leg,) = model.decoder.last_binding.legs
+    model.decoder.prefill(model.prompt_builder(read_messages(ask("Say."))), None)
+    (leg,) = model.decoder.last_binding.segments
     (context,) = leg.executions[0]._held
 
     def misbind_and_run():

@@ -6,7 +6,7 @@ from pydantic import BaseModel, Field, PositiveInt
 
 from mmexport.export.checkpoint.reader import Checkpoint
 from mmexport.graphs.definition import Json, given, parse
-from mmexport.runtime.bundle.manifest import Sampling
+from mmexport.runtime.bundle.manifest import SamplingDefaults
 
 DEFAULT_MAX_NEW_TOKENS = 1024
 _Stop = Annotated[str, Field(min_length=1)]
@@ -54,7 +54,9 @@ class UnusedFilters(BaseModel):
     top_h: None = None
 
 
-def default_sampling(checkpoint: Checkpoint, defaults: Json, tokenizer_end: int | None) -> Sampling:
+def default_sampling(
+    checkpoint: Checkpoint, defaults: Json, tokenizer_end: int | None
+) -> SamplingDefaults:
     fields = checkpoint.json(file := "generation_config.json")
     text_config = given(checkpoint.config.get("text_config") or {})
     of_model = {**defaults, **text_config, **given(checkpoint.config)}
@@ -70,7 +72,7 @@ def default_sampling(checkpoint: Checkpoint, defaults: Json, tokenizer_end: int 
     if lacks_end and tokenizer_end is not None and tokenizer_end not in ends:  # a fine-tune's
         ends.append(tokenizer_end)
     stop = config.stop_strings
-    return Sampling(
+    return SamplingDefaults(
         max_new_tokens=config.max_new_tokens,
         temperature=config.temperature if config.do_sample else 0,
         top_k=config.top_k,

@@ -25,7 +25,7 @@ from mmexport.runtime.backends.cuda import BLACKWELL, Gpu, find_gpu
 from mmexport.runtime.backends.tensorrt import MODULES
 from mmexport.runtime.bundle.components import Component, Engine, Stage, use_of
 from mmexport.runtime.bundle.folder import Bundle
-from mmexport.runtime.disk_cache import Memo, digest_of
+from mmexport.runtime.disk_cache import DiskCacheEntry, digest_of
 from mmexport.runtime.enums import Lowering, Precision, Scheme, Target
 from mmexport.runtime.errors import MMExportError, ShortageError
 from mmexport.runtime.utils import key_of, version_numbers
@@ -115,7 +115,7 @@ class EngineJob:
             kind = ShortageError if _ran_out_of_memory(exit_code, log) else MMExportError
             raise kind(f"{self.target} could not build the {self.stage.name} engine: {failure}")
         weights = map(int, re.findall(r"Total Weights Memory: (\d+)", log))
-        Memo("layers", self.key).write(kernel_list(log).encode())
+        DiskCacheEntry("layers", self.key).write(kernel_list(log).encode())
         return Engine(
             file=self.path.name,
             key=self.key,

@@ -10,29 +10,29 @@ from pydantic import ValidationError
 from mmexport.export.options import Progress
 from mmexport.export.workspace import flush, link, locked
 from mmexport.runtime.bundle.components import Engine
-from mmexport.runtime.disk_cache import engine_cache_root, holds
+from mmexport.runtime.disk_cache import engine_cache_root, matches_digest
 from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.utils import key_of, replacing
 
 
-def find(key: str) -> tuple[Engine, Path] | None:
+def find_engine(key: str) -> tuple[Engine, Path] | None:
     """An entry counts only if its file still has the digest that its record gives."""
     if (root := engine_cache_root()) is None:
         return None
     entry = root / "engines" / key
     with suppress(OSError, ValidationError):
         engine = Engine.model_validate_json((entry / "record.json").read_bytes())
-        if engine.key == key and holds(entry / "engine", engine.digest):
+        if engine.key == key and matches_digest(entry / "engine", engine.digest):
             return engine, entry / "engine"
     return None
 
 
-def fetch(key: str, path: Path, build: Callable[[], Engine], progress: Progress) -> Engine:
+def cached_engine(key: str, path: Path, build: Callable[[], Engine], progress: Progress) -> Engine:
     """Puts the engine at `path`: from the cache, or by `build`, which writes it there."""
     if (root := engine_cache_root()) is None:
         return build()
     entry = root / "engines" / key
-    if (found := find(key)) is None:
+    if (found := find_engine(key)) is None:
         try:
             entry.parent.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -42,7 +42,7 @@ def fetch(key: str, path: Path, build: Callable[[], Engine], progress: Progress)
             ) from error
         waiting = f"waiting for another build of {path.name}"
         with locked(entry.with_suffix(".lock"), progress, waiting):
-            if (found := find(key)) is None:
+            if (found := find_engine(key)) is None:
                 engine = build()
                 _store(entry, engine, path)
                 return engine

@@ -20,7 +20,7 @@ def fuse_experts(model: ir.Model) -> None:
     for node in nodes_of(model, "RoutedExperts"):
         edit = Editor(node)
         x, weights, gate_up, down = inputs_of(node)
-        stacks = [*filter(None, map(StoredQuantized.behind, (gate_up, down)))]
+        stacks = [*filter(None, map(StoredQuantized.from_value, (gate_up, down)))]
         dtype = stacks[0].scales.dtype if stacks else gate_up.dtype
 
         if dtype != FLOAT:  # the only type of its CPU kernels
@@ -74,7 +74,7 @@ def fuse_routed_experts(model: ir.Model) -> None:
     for node in nodes_of(model, "RoutedExperts"):
         edit = Editor(node)
         x, weights, gate_up, down = inputs_of(node)
-        stacks = [*filter(None, map(StoredQuantized.behind, (gate_up, down)))]
+        stacks = [*filter(None, map(StoredQuantized.from_value, (gate_up, down)))]
         dtype = stacks[0].scales.dtype if stacks else gate_up.dtype
         scores = edit("Cast", _scores(edit, weights), to=dtype)
         if stacks:

@@ -34,14 +34,16 @@ def restore_only_rows_in_use(model: ir.Model) -> None:
     """Or else each run would restore a whole table."""
     for node in nodes_of(model, "Gather"):
         table, ids = inputs_of(node)
-        if StoredQuantized.behind(table):
+        if StoredQuantized.from_value(table):
             edit, (values, scales) = Editor(node), inputs_of(producer_of(table))
             rows = edit("Cast", edit("Gather", values, ids), to=scales.dtype)
             own = edit("Unsqueeze", edit("Gather", scales, ids), edit.constant([-1]))
             edit.replace([edit("Mul", rows, own)])
     for node in nodes_of(model, "Gemm"):
         x, table, *_ = inputs_of(node)
-        if stored := StoredQuantized.behind(table):  # the head. The Transpose is folded on loading.
+        if stored := StoredQuantized.from_value(
+            table
+        ):  # the head. The Transpose is folded on loading.
             edit, values = Editor(node), inputs_of(producer_of(table))[0]
             # Its own name for them: scales that a tied embedding shares would stop the fusion.
             scales = seen_as(edit, stored.scales, stored.scales.dtype, stored.scales.shape.numpy())
@@ -75,7 +77,7 @@ def drop_input_rounding(model: ir.Model, below: float) -> None:
 def _with_rounded_input(matmul: ir.Node) -> StoredQuantized | None:
     """Its weights, if both sides are int8."""
     x, weight = inputs_of(matmul)
-    stored, source = StoredQuantized.behind(weight), x.producer()
+    stored, source = StoredQuantized.from_value(weight), x.producer()
     is_rounded = source is not None and source.op_type == "DequantizeLinear"
     return stored if stored and stored.values.dtype == INT8 and is_rounded else None
 
@@ -125,7 +127,7 @@ def pack_matmuls(model: ir.Model, decode_batch: int) -> None:
     block, multiple = _TILED_FORM if decode_batch > DIRECT_BATCH else _DIRECT_FORM
     for node in nodes_of(model, "MatMul") + nodes_of(model, "Gemm"):
         x, weight, *_ = inputs_of(node)
-        if not (stored := StoredQuantized.behind(weight)) or stored.values.dtype not in (
+        if not (stored := StoredQuantized.from_value(weight)) or stored.values.dtype not in (
             INT4,
             INT8,
         ):

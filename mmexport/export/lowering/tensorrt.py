@@ -189,7 +189,7 @@ def add_biases_in_fp32(model: ir.Model, dtype: ir.DataType) -> None:
         if (
             matmul
             and is_biased
-            and StoredQuantized.behind(matmul.inputs[1])
+            and StoredQuantized.from_value(matmul.inputs[1])
             and bias.dtype == dtype
         ):
             edit = Editor(node)
@@ -208,7 +208,7 @@ def _has_integer_input(matmul: ir.Node) -> bool:
     """Then its sum is an integer too."""
     source = inputs_of(matmul)[0].producer()
     is_rounded = source is not None and source.op_type == "DequantizeLinear"
-    stored = StoredQuantized.behind(inputs_of(matmul)[1])
+    stored = StoredQuantized.from_value(inputs_of(matmul)[1])
     return is_rounded and stored is not None and stored.values.dtype == ir.DataType.INT8
 
 
@@ -216,7 +216,7 @@ def split_into_halves(model: ir.Model) -> None:
     """A weight is 16 x high + low. So x W is [x, x] times [high; low], with two sets of scales."""
     for node in nodes_of(model, "MatMul") + nodes_of(model, "Gemm"):
         x, weight, *_ = inputs_of(node)
-        stored, source = StoredQuantized.behind(weight), x.producer()
+        stored, source = StoredQuantized.from_value(weight), x.producer()
         is_rounded = source is not None and source.op_type == "DequantizeLinear"
         if stored and stored.values.dtype == INT8 and not is_rounded:
             edit = Editor(node)
@@ -252,7 +252,7 @@ def look_up_words(model: ir.Model) -> None:
     """A table's bytes are read as int32, four at a time, and taken apart by arithmetic."""
     for node in nodes_of(model, "Gather"):
         table, ids = inputs_of(node)
-        if not (stored := StoredQuantized.behind(table)):
+        if not (stored := StoredQuantized.from_value(table)):
             continue
         edit, (rows, width) = Editor(node), stored.shape
         view = seen_as(edit, stored.values, INT32, (rows, width // 4))

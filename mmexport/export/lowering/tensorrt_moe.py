@@ -21,7 +21,7 @@ def compute_all_experts(model: ir.Model) -> None:
     for node in nodes_of(model, "RoutedExperts"):
         edit = Editor(node)
         x, weights, gate_up, down = inputs_of(node)
-        stacks = StoredQuantized.behind(gate_up), StoredQuantized.behind(down)
+        stacks = StoredQuantized.from_value(gate_up), StoredQuantized.from_value(down)
         experts = (
             _QuantizedExperts(edit, *filter(None, stacks))
             if any(stacks)
@@ -170,7 +170,7 @@ class _GatheredExperts:
     def __init__(self, edit: Editor, gate_up: ir.Value, down: ir.Value) -> None:
         self._edit = edit
         self._spare, self._copies = 0, 1  # how the inputs of `down` are padded, and repeated
-        first, second = StoredQuantized.behind(gate_up), StoredQuantized.behind(down)
+        first, second = StoredQuantized.from_value(gate_up), StoredQuantized.from_value(down)
         if first and second:
             self._count, self._inner, self._width = second.shape
             self._dtype = second.scales.dtype

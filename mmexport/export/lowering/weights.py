@@ -22,11 +22,11 @@ class StoredQuantized:
     scales: ir.TensorProtocol
 
     @classmethod
-    def behind(cls, value: ir.Value | None) -> "StoredQuantized | None":
+    def from_value(cls, value: ir.Value | None) -> "StoredQuantized | None":
         """Also through a Transpose."""
         node = value.producer() if value else None
         if node is not None and node.op_type == "Transpose":
-            return cls.behind(node.inputs[0])
+            return cls.from_value(node.inputs[0])
         if node is None or node.op_type != "DequantizeLinear":
             return None
         values, scales = (each.const_value for each in inputs_of(node)[:2])

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from mmexport.export.options import WantedLimits
+from mmexport.export.options import LimitOptions
 from mmexport.export.plan.limits import with_limits
-from mmexport.export.plan.stages import Recipes
-from mmexport.export.plan.targets import Wanted
+from mmexport.export.plan.stages import StagePlans
+from mmexport.export.plan.targets import BuildTargets
 from mmexport.runtime.bundle.manifest import Manifest
 from mmexport.runtime.bundle.memory_estimate import (
     Needs,
@@ -22,17 +22,19 @@ from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.utils import size_text
 
 
-def check_budget(manifest: Manifest, recipes: Recipes, wanted: Wanted, budget: int | None) -> None:
+def check_budget(
+    manifest: Manifest, plans: StagePlans, wanted: BuildTargets, budget: int | None
+) -> None:
     """Before anything is built, so from estimates. Each component counts at its largest target."""
 
     def estimate(changed: Manifest) -> Needs:
         parts = []
         for component in changed.components:
             targets = wanted.of(component.name)
-            plans = [(t, recipes[component.name, t]) for t in targets or component.built_targets]
+            plans = [(t, plans[component.name, t]) for t in targets or component.built_targets]
             options = [
-                estimated_needs(changed, component, target, recipe.lowering, recipe.stages)
-                for target, recipe in plans
+                estimated_needs(changed, component, target, plan.lowering, plan.stages)
+                for target, plan in plans
             ]
             parts.append(max(options, key=lambda needs: sum(needs.values())))
         return total_of(parts)
@@ -91,7 +93,7 @@ def _remedies(manifest: Manifest, fits: Callable[[Manifest], bool]) -> Iterator[
 
 def _with_limit(manifest: Manifest, limit: str, value: int) -> Manifest | None:
     """None below what the model allows."""
-    present = WantedLimits(manifest.limits.max_context, manifest.limits.max_batch)
+    present = LimitOptions(manifest.limits.max_context, manifest.limits.max_batch)
     try:
         return with_limits(manifest, replace(present, **{limit: value}))
     except MMExportError:

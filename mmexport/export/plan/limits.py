@@ -3,9 +3,9 @@
 import math
 from collections.abc import Callable
 
-from mmexport.export.options import WantedLimits
+from mmexport.export.options import LimitOptions
 from mmexport.runtime.bundle.components import Component, Profile, Range
-from mmexport.runtime.bundle.contract import DECODE, MARGIN, PREFILL, PROFILE
+from mmexport.runtime.bundle.contract import DECODE, ENCODE, PREFILL, ROUTING_MARGIN
 from mmexport.runtime.bundle.manifest import Limits, Manifest
 from mmexport.runtime.bundle.preprocessing import ImageSpec, MediaSpecs, Patches, Square, Tiles
 from mmexport.runtime.enums import Lowering, Scheme, Target
@@ -29,7 +29,7 @@ LONGEST_ONE_ROW_WINDOW = 16384
 FEW_ROWS = 7  # of a routed layer, which then reads only the chosen experts. The probe has 8 too.
 
 
-def with_limits(manifest: Manifest, wanted: WantedLimits) -> Manifest:
+def with_limits(manifest: Manifest, wanted: LimitOptions) -> Manifest:
     """By default images are prepared as they are now, and the context fits the largest."""
     media = manifest.media
     if wanted.max_image_tokens is not None:
@@ -66,7 +66,7 @@ def note_large_images(manifest: Manifest, progress: Callable[[str], None]) -> No
         )
 
 
-def _settle(wanted: WantedLimits, batch: int, media: MediaSpecs, model_context: int) -> Limits:
+def _settle(wanted: LimitOptions, batch: int, media: MediaSpecs, model_context: int) -> Limits:
     image_tokens = _image_tokens(media.image) if media.image else None
     roomy = max(USUAL_CONTEXT, round_up((image_tokens or 0) + ROOM_FOR_TEXT, ROOM_FOR_TEXT))
     context = wanted.max_context or min(roomy, model_context)
@@ -131,17 +131,17 @@ def tower_profiles(media: MediaSpecs, limits: Limits, batch: int) -> dict[str, P
     image, context, items = media.image, limits.max_context, _span(1, batch, batch)
     if isinstance(image, Tiles):
         most = max(min(tiles.max_tiles(image), math.ceil(context / image.tokens_per_tile)), batch)
-        return {PROFILE: {"items": _span(1, most, most)}}
+        return {ENCODE: {"items": _span(1, most, most)}}
     if isinstance(image, Square):
         least, whole = ({"bands": n} | image.axes_of(n) for n in (1, image.side))
-        return {PROFILE: {"items": items} | {a: _span(least[a], n, n) for a, n in whole.items()}}
+        return {ENCODE: {"items": items} | {a: _span(least[a], n, n) for a, n in whole.items()}}
     if isinstance(image, Patches):
         frames = media.video.frames if media.video else image
         most = min(max(patches.max_tokens(image), patches.max_tokens(frames)), context)
-        return {PROFILE: {"items": items} | _patch_profile(image, most)}
+        return {ENCODE: {"items": items} | _patch_profile(image, most)}
     assert media.audio is not None
     most = min(AUDIO_WINDOWS, math.ceil(context / audio.window_tokens(media.audio)))
-    return {PROFILE: {"items": _span(1, 1, max(most, batch))}}
+    return {ENCODE: {"items": _span(1, 1, max(most, batch))}}
 
 
 def _patch_profile(spec: Patches, most_tokens: int) -> Profile:
@@ -177,7 +177,7 @@ def decoder_profiles(limits: Limits, decodes: bool = True) -> dict[str, Profile]
 def gathers_experts(component: Component, target: Target, lowering: Lowering) -> bool:
     """Whether few rows get a form of their own. TensorRT fuses no gather of quantised weights."""
     is_fused = target == Target.TENSORRT_RTX or component.scheme == Scheme.NONE
-    return MARGIN in component.ports and lowering == Lowering.NATIVE and is_fused
+    return ROUTING_MARGIN in component.ports and lowering == Lowering.NATIVE and is_fused
 
 
 def stage_profiles(component: Component, target: Target, lowering: Lowering) -> dict[str, Profile]:

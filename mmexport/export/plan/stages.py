@@ -8,7 +8,7 @@ import psutil
 
 from mmexport.export.options import BuildOptions, Progress
 from mmexport.export.plan.targets import (
-    Wanted,
+    BuildTargets,
     builder_version,
     largest_tensor,
     lowering_for,
@@ -49,51 +49,51 @@ def largest_buildable_weights(gpu: Gpu | None = None) -> float:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class StagePlan:
     lowering: Lowering
     stages: tuple[range, ...]  # the layers of each
     is_wanted: bool = False  # or else it is only carried over from an earlier build
     builds_engines: bool = False
 
     @classmethod
-    def behind(cls, component: Component, target: Target) -> "Recipe":
+    def from_stages(cls, component: Component, target: Target) -> "StagePlan":
         stages = component.targets[target]
         return cls(stages[0].lowering, tuple(stage.layers for stage in stages))
 
 
-Recipes = dict[tuple[str, Target], Recipe]  # by component name and target
+StagePlans = dict[tuple[str, Target], StagePlan]  # by component name and target
 
 
-def plan_recipes(
-    manifest: Manifest, wanted: Wanted, options: BuildOptions, progress: Progress
-) -> Recipes:
+def plan_stages(
+    manifest: Manifest, wanted: BuildTargets, options: BuildOptions, progress: Progress
+) -> StagePlans:
     """Targets that the manifest has, and that are not wanted now, stay as they are."""
     if options.lowering and not any(target.has_engines for target in wanted.all):
         raise MMExportError("--lowering applies only to the tensorrt and tensorrt-rtx targets")
     tower_count = options.tower_stages or (None if manifest.decoders else options.stages)
-    recipes: Recipes = {}
+    plans: StagePlans = {}
     # Decoders share a cache, and so the layers at which they are cut.
     for group, targets, count in (
         ([manifest.tower], wanted.tower, tower_count),
         (manifest.decoders, wanted.decoder, options.stages),
     ):
         for leader in group[:1]:
-            planned = {target: Recipe.behind(leader, target) for target in leader.targets}
+            planned = {target: StagePlan.from_stages(leader, target) for target in leader.targets}
             for target in targets:
                 spread = manifest.devices[: 1 if leader is manifest.tower else None]
-                planned[target] = _recipe(leader, target, count, spread, options, progress)
-            recipes |= {(c.name, target): planned[target] for c in group for target in planned}
-    return recipes
+                planned[target] = _stage_plan(leader, target, count, spread, options, progress)
+            plans |= {(c.name, target): planned[target] for c in group for target in planned}
+    return plans
 
 
-def _recipe(
+def _stage_plan(
     component: Component,
     target: Target,
     count: int | None,
     devices: Sequence[int],
     options: BuildOptions,
     progress: Progress,
-) -> Recipe:
+) -> StagePlan:
     earlier = component.targets.get(target, ())
     builds = target.has_engines and options.engines and not unbuildable_reason(target, devices[0])
     lowering = Lowering.NATIVE
@@ -115,7 +115,7 @@ def _recipe(
         raise MMExportError(
             f"{count} stages were asked for, and the {component.name} has {len(layer_bytes)} layers"
         )
-    return Recipe(lowering, tuple(even_runs(layer_bytes, count)), True, builds)
+    return StagePlan(lowering, tuple(even_runs(layer_bytes, count)), True, builds)
 
 
 def _chosen_lowering(earlier: Sequence[Stage], target: Target) -> Lowering | None:

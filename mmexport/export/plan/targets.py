@@ -31,7 +31,7 @@ _FIRST_NATIVE = {Target.TENSORRT: (11, 1), Target.TENSORRT_RTX: (1, 5)}
 
 
 @dataclass(frozen=True)
-class Wanted:
+class BuildTargets:
     tower: Sequence[Target]
     decoder: Sequence[Target]
 
@@ -43,7 +43,7 @@ class Wanted:
         return self.tower if component == "tower" else self.decoder
 
 
-def named_targets(options: BuildOptions, only_tower: bool) -> Wanted:
+def named_targets(options: BuildOptions, only_tower: bool) -> BuildTargets:
     """A component's own backend replaces --target. Refuses now what would fail at the end."""
     if only_tower and options.decoder_backend:
         raise MMExportError("--decoder-backend does not apply: this bundle holds only a tower")
@@ -52,18 +52,20 @@ def named_targets(options: BuildOptions, only_tower: bool) -> Wanted:
     decoder = [options.decoder_backend] if options.decoder_backend else common
     if wants_tensorrt_tower(options.tower_backend) and not any(t.has_engines for t in tower):
         tower = [_tensorrt_target(options), *tower]
-    wanted = Wanted(tower, [] if only_tower else decoder)
+    wanted = BuildTargets(tower, [] if only_tower else decoder)
     for target in wanted.all if options.engines else ():
         if reason := unbuildable_reason(target, options.device):
             raise MMExportError(f"{target} engines cannot be built here: {reason}")
     return wanted
 
 
-def with_defaults(named: Wanted, options: BuildOptions) -> Wanted:
+def with_defaults(named: BuildTargets, options: BuildOptions) -> BuildTargets:
     if named.tower and (named.decoder or options.only_tower):
         return named
     default = [_default_target(options.device) if options.engines else Target.TENSORRT]
-    return Wanted(named.tower or default, [] if options.only_tower else named.decoder or default)
+    return BuildTargets(
+        named.tower or default, [] if options.only_tower else named.decoder or default
+    )
 
 
 def unbuildable_reason(target: Target, device: int = 0) -> str | None:
@@ -123,7 +125,7 @@ def check_precision(targets: Sequence[Target], precision: Precision | None) -> N
         )
 
 
-def check_devices(wanted: Wanted, devices: Sequence[int], engines: bool) -> None:
+def check_devices(wanted: BuildTargets, devices: Sequence[int], engines: bool) -> None:
     """Those of a target that will be run here, once it is built."""
     for target in wanted.all:
         is_run = target != Target.CPU and (engines or not target.has_engines)
@@ -137,7 +139,7 @@ def check_devices(wanted: Wanted, devices: Sequence[int], engines: bool) -> None
             )
 
 
-def check_no_fp8_on_cuda(schemes: Mapping[str, Scheme], wanted: Wanted) -> None:
+def check_no_fp8_on_cuda(schemes: Mapping[str, Scheme], wanted: BuildTargets) -> None:
     """`schemes` is by component. A bundle from 0.1 that has the two together keeps them."""
     for name, scheme in schemes.items():
         if scheme == Scheme.FP8 and Target.CUDA in wanted.of(name):
@@ -149,14 +151,14 @@ def check_no_fp8_on_cuda(schemes: Mapping[str, Scheme], wanted: Wanted) -> None:
 
 
 def check_engine_schemes(
-    schemes: Mapping[str, Scheme], wanted: Wanted, options: BuildOptions
+    schemes: Mapping[str, Scheme], wanted: BuildTargets, options: BuildOptions
 ) -> None:
     for name, scheme in schemes.items() if options.engines else ():
         if any(t.has_engines and not unusable_reason(t, options.device) for t in wanted.of(name)):
             check_buildable(scheme, cuda.find_gpu(options.device))
 
 
-def check_cuda(manifest: Manifest, schemes: Mapping[str, Scheme], wanted: Wanted) -> None:
+def check_cuda(manifest: Manifest, schemes: Mapping[str, Scheme], wanted: BuildTargets) -> None:
     """If the target runs here, the build will load it, and so needs this machine to suit it."""
     precision, version = manifest.precision, _cuda_version(manifest.devices[0])
     gpu = cuda.find_gpu(manifest.devices[0]) if version else None

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import torch
 
-from mmexport.calibration.calibrator import Study
+from mmexport.calibration.calibrator import Calibrator
 from mmexport.calibration.evaluate import ANSWER_TOKENS, batch_that_fits, measure
-from mmexport.calibration.layerwise import Shelf
+from mmexport.calibration.layerwise import TensorStore
 from mmexport.calibration.quantizer import Quantizer
 from mmexport.calibration.samples import Sample, hold_out, read_samples
-from mmexport.export.options import Progress, WantedLimits, WantedQuantization
+from mmexport.export.options import LimitOptions, Progress, QuantizationOptions
 from mmexport.export.plan.limits import with_images_within, with_limits
 from mmexport.export.portable.source_model import SourceModel
 from mmexport.export.portable.weights import (
@@ -31,13 +31,13 @@ from mmexport.graphs.blocks import Step, weights_of
 from mmexport.graphs.fp16_overflow import check_fixable, is_hot, widened
 from mmexport.graphs.torch_backend import Modules, TorchBackend, torch_dtype
 from mmexport.runtime.backends.selection import Placement, place
-from mmexport.runtime.bundle.components import Component, Export, Quality
+from mmexport.runtime.bundle.components import Component, ExportInfo, Quality
 from mmexport.runtime.bundle.folder import Bundle
 from mmexport.runtime.bundle.manifest import Manifest
 from mmexport.runtime.bundle.preprocessing import Patches
 from mmexport.runtime.enums import Precision, Scheme
 from mmexport.runtime.errors import ShortageError
-from mmexport.runtime.executor.executor import LoadedModel
+from mmexport.runtime.executor.executor import Executor
 from mmexport.runtime.utils import key_of
 
 MOST_IMAGE_TOKENS = 1280
@@ -49,7 +49,7 @@ class Written:
 
     store: WeightStore
     steps: list[Step]  # as they are to be traced
-    export: Export = Export()  # noqa: RUF009  (it is frozen)
+    export: ExportInfo = ExportInfo()  # noqa: RUF009  (it is frozen)
 
 
 def _torch_device(number: int) -> torch.device:
@@ -77,7 +77,7 @@ class Calibration:
         self,
         model: SourceModel,
         manifest: Manifest,
-        wanted: WantedQuantization,
+        wanted: QuantizationOptions,
         workspace: Workspace,
         progress: Progress,
     ) -> None:
@@ -91,20 +91,25 @@ class Calibration:
             for each in manifest.components
         }
         self._modules = {n: Modules(self._steps[n], self._floats[n].read) for n in self._steps}
-        self._watched, self._judged = self._read_samples()
+        self._calibration_set, self._held_out = self._read_samples()
         self._scratch, self._expected = (
-            Shelf(workspace.scratch / "shelf"),
-            Shelf(workspace.kept / "expected"),
+            TensorStore(workspace.scratch / "shelf"),
+            TensorStore(workspace.kept / "expected"),
         )
-        self._study = Study(
-            self._modules, self._watched, self._judged, self._scratch, self._device, progress
+        self._calibrator = Calibrator(
+            self._modules,
+            self._calibration_set,
+            self._held_out,
+            self._scratch,
+            self._device,
+            progress,
         )
-        self._study.read_samples(self._in_torch(self._modules, manifest))
+        self._calibrator.read_samples(self._in_torch(self._modules, manifest))
         # By the samples' content, which no file's name or time can stand for.
         self.key = key_of(
             replace(wanted, calibration=None, max_kl=None),
             bool(wanted.calibration),
-            self._study.digest,
+            self._calibrator.digest,
         )
 
     @property
@@ -112,17 +117,17 @@ class Calibration:
         """Activations, the unquantised weights, and the quantised ones at a byte each."""
         weights = [w for steps in self._steps.values() for w in set(weights_of(steps))]
         size = torch_dtype(restored_precision(self._manifest.precision).dtype).itemsize + 1
-        return size * sum(math.prod(w.shape) for w in weights) + self._study.disk_bytes
+        return size * sum(math.prod(w.shape) for w in weights) + self._calibrator.disk_bytes
 
     def write(self, component: Component, path: Path) -> Written:
         name, quantizer = component.name, self._quantizers.get(component.name)
-        steps, peaks, store = self._steps[name], self._study.peaks[name], self._floats[name]
+        steps, peaks, store = self._steps[name], self._calibrator.peaks[name], self._floats[name]
         is_widened = self._manifest.precision == Precision.FP16 and any(map(is_hot, peaks.values()))
         if is_widened:
             check_fixable(name, steps, peaks)
-        export = Export(
+        export = ExportInfo(
             peaks={step: max(map(max, each.values())) for step, each in peaks.items()},
-            score_peak=self._study.score_peaks[name],
+            score_peak=self._calibrator.score_peaks[name],
             is_widened=is_widened,
             quantization=quantizer.settle() if quantizer else None,
         )
@@ -144,21 +149,21 @@ class Calibration:
         if all(targets):
             label = " and ".join(dict.fromkeys(map(str, targets)))
             placement = place(manifest, tower, decoders[0] if decoders else None, manifest.devices)
-            model = LoadedModel(Bundle(bundle.folder, manifest), placement)
+            model = Executor(Bundle(bundle.folder, manifest), placement)
         else:
             label = "torch with the bundle's weights"
             modules = {each.name: self._simulated(bundle, each) for each in manifest.components}
             model = self._in_torch(modules, self._batched(manifest))
         self._progress(f"measuring the quality on {label}")
         with _borrowing_the_gpu():
-            figures = measure(model, self._judged, self._expected)
-        samples = len(self._judged) if self._wanted.calibration else 0
+            figures = measure(model, self._held_out, self._expected)
+        samples = len(self._held_out) if self._wanted.calibration else 0
         return Quality.model_validate(figures | {"measured_on": label, "samples": samples})
 
     @cached_property
     def _quantizers(self) -> dict[str, Quantizer]:
         """Once they have seen the whole model."""
-        samples, quantizers = len(self._watched) if self._wanted.calibration else 0, {}
+        samples, quantizers = len(self._calibration_set) if self._wanted.calibration else 0, {}
         for name, store in self._floats.items():
             self._progress(f"reading the {name}'s weights")
             store.write(weights_of(self._steps[name]), self._checkpoint)
@@ -170,7 +175,7 @@ class Calibration:
         self._expected.clear()
         model = self._in_torch(self._modules, self._batched(self._manifest))
         with _borrowing_the_gpu():
-            self._study.run(model, quantizers, self._expected)
+            self._calibrator.run(model, quantizers, self._expected)
         return quantizers
 
     def _with_small_images(self, manifest: Manifest) -> Manifest:
@@ -193,20 +198,20 @@ class Calibration:
         """torch is bound by no engine's limits."""
         if not manifest.decoders or not manifest.writes_text:
             return manifest
-        longest = max(map(len, self._study.prompts)) + ANSWER_TOKENS
+        longest = max(map(len, self._calibrator.prompts)) + ANSWER_TOKENS
         context = min(longest, manifest.limits.max_context)
-        batched = with_limits(manifest, WantedLimits(context, batch_that_fits(manifest, context)))
+        batched = with_limits(manifest, LimitOptions(context, batch_that_fits(manifest, context)))
         # The context also sets how much of a video or a recording is taken.
         limits = batched.limits.model_copy(update={"max_context": manifest.limits.max_context})
         return batched.model_copy(update={"limits": limits, "tower": manifest.tower})
 
-    def _in_torch(self, modules: dict[str, Modules], manifest: Manifest) -> LoadedModel:
+    def _in_torch(self, modules: dict[str, Modules], manifest: Manifest) -> Executor:
         backend = TorchBackend(modules, Precision.FP32, self._device)
-        return LoadedModel(Bundle(self._workspace.bundle, manifest), Placement.on(backend))
+        return Executor(Bundle(self._workspace.bundle, manifest), Placement.on(backend))
 
     def _simulated(self, bundle: Bundle, component: Component) -> Modules:
         steps, precision = self._steps[component.name], bundle.manifest.precision
-        store = WeightStore.behind(
+        store = WeightStore.from_graph(
             bundle.file(component.portable_graph), bundle.file(component.weights), precision
         )
         if component.export.quantization is None:

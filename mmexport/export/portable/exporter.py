@@ -20,7 +20,7 @@ from mmexport.graphs.torch_backend import Modules
 from mmexport.runtime.bundle.components import Component
 from mmexport.runtime.bundle.folder import Bundle
 from mmexport.runtime.bundle.manifest import Manifest
-from mmexport.runtime.disk_cache import digest_of, engine_cache_root, holds
+from mmexport.runtime.disk_cache import digest_of, engine_cache_root, matches_digest
 from mmexport.runtime.enums import Precision
 from mmexport.runtime.utils import key_of, replacing
 
@@ -82,7 +82,9 @@ class Exporter:
                 candidates.append((each, earlier.folder))
         for component, folder in candidates if engine_cache_root() else ():
             files = component.export.digests.items()
-            if component.export.key == self._key and all(holds(folder / n, d) for n, d in files):
+            if component.export.key == self._key and all(
+                matches_digest(folder / n, d) for n, d in files
+            ):
                 return component, folder
         return None
 

@@ -10,10 +10,10 @@ from mmexport.graphs.torch_backend import Modules, TorchBackend
 from mmexport.runtime.bundle.components import Component
 from mmexport.runtime.bundle.contract import (
     DECODE,
+    ENCODE,
     FIRST_QUERY_ROW,
-    MARGIN,
     PREFILL,
-    PROFILE,
+    ROUTING_MARGIN,
     TEXT_ROW,
 )
 from mmexport.runtime.bundle.folder import Bundle
@@ -25,13 +25,13 @@ from mmexport.runtime.media.io.audio import Recording
 from mmexport.runtime.media.processors.audio import WindowedAudio
 from mmexport.runtime.media.processors.base import PlannedMedia
 from mmexport.runtime.media.processors.registry import plan_image
-from mmexport.runtime.runners.component import Runner
+from mmexport.runtime.runners.component import ComponentRunner
 from mmexport.runtime.runners.probe import (
-    Call,
+    ProbeCall,
     load_probe,
     output_errors,
     outputs_of,
-    play,
+    run_probe,
     save_probe,
     state_errors,
 )
@@ -44,13 +44,13 @@ _ROUTED_CHUNKS = ((0, 5), (5, 4), (0, 8))
 _MEDIA_ROWS = 3
 
 
-def tower_calls(manifest: Manifest) -> list[Call]:
+def tower_calls(manifest: Manifest) -> list[ProbeCall]:
     """One item, as small as the tower takes."""
     item = _small_item(manifest.ceilings.media)
     inputs, axes = next(item.tower_batches(1)), item.axes
     if isinstance(image := manifest.media.image, Square):
         inputs, axes = {"pixels": inputs["pixels"][:, :, :1]}, image.axes_of(1)
-    return [Call(PROFILE, inputs, axes)]
+    return [ProbeCall(ENCODE, inputs, axes)]
 
 
 def _small_item(media: MediaSpecs) -> PlannedMedia:
@@ -69,13 +69,13 @@ def _small_item(media: MediaSpecs) -> PlannedMedia:
     return plan_image(spec, sample_image(size))
 
 
-def decoder_calls(manifest: Manifest, component: Component, tower_rows: Array) -> list[Call]:
+def decoder_calls(manifest: Manifest, component: Component, tower_rows: Array) -> list[ProbeCall]:
     """Real tower rows have the scale that the decoder expects."""
     random = np.random.default_rng(0)
     angles, ports = RotaryAngles(manifest.positions.rotary), component.ports
     vocabulary = int(ports["logits"].shape[1]) if "logits" in ports else 256
     calls = []
-    for past, rows in _ROUTED_CHUNKS if MARGIN in ports else _CHUNKS:
+    for past, rows in _ROUTED_CHUNKS if ROUTING_MARGIN in ports else _CHUNKS:
         profile = DECODE if rows == 1 and DECODE in component.profiles else PREFILL
         media = tower_rows[: _MEDIA_ROWS if past == 0 else 1]
         merge_index = np.full((1, rows), TEXT_ROW, np.int32)
@@ -99,13 +99,13 @@ def decoder_calls(manifest: Manifest, component: Component, tower_rows: Array) -
             "past_lengths": np.array([past], np.int32),
             "penalties": random.choice(np.array([1, 1.5], np.float32), (1, vocabulary)),
         }
-        calls.append(Call(profile, {name: inputs[name] for name in inputs if name in ports}))
+        calls.append(ProbeCall(profile, {name: inputs[name] for name in inputs if name in ports}))
     return calls
 
 
 def record_probe(
     bundle: Bundle, component: Component, modules: Modules, folder: Path
-) -> list[Call]:
+) -> list[ProbeCall]:
     """Outputs are computed in fp32.
 
     The probe is written in `folder`. For a decoder's, `bundle` must hold the tower's.
@@ -117,21 +117,27 @@ def record_probe(
         tower_rows = load_probe(bundle.file(manifest.tower.probe))[0].arrays["media_rows"][0]
         calls = decoder_calls(manifest, component, tower_rows)
     exact = TorchBackend({component.name: modules}, Precision.FP32)
-    runner = Runner(bundle, component, [exact])
+    runner = ComponentRunner(bundle, component, [exact])
     calls = [
         replace(call, arrays=call.arrays | outputs_of(runner, binding), between=dict(exact.between))
-        for call, binding in zip(calls, play(runner, calls), strict=True)
+        for call, binding in zip(calls, run_probe(runner, calls), strict=True)
     ]
     save_probe(folder / component.probe, calls)
     return calls
 
 
 def rounding_error(
-    bundle: Bundle, component: Component, calls: list[Call], modules: Modules, precision: Precision
+    bundle: Bundle,
+    component: Component,
+    calls: list[ProbeCall],
+    modules: Modules,
+    precision: Precision,
 ) -> float:
     """How far a correct run that rounds more strays from the probe."""
-    runner = Runner(bundle, component, [TorchBackend({component.name: modules}, precision)])
-    played = [outputs_of(runner, binding) for binding in play(runner, calls)]
+    runner = ComponentRunner(
+        bundle, component, [TorchBackend({component.name: modules}, precision)]
+    )
+    played = [outputs_of(runner, binding) for binding in run_probe(runner, calls)]
     worst = max(
         max(output_errors(outputs, call.arrays).values())
         for call, outputs in zip(calls, played, strict=True)
@@ -139,4 +145,6 @@ def rounding_error(
     if not np.isfinite(worst):  # ONNX Runtime's CPU provider would hide this
         raise non_finite_error(runner.component.name)
     # The worst row of a routed stage has picked another expert, which is no measure of rounding.
-    return float(np.median(state_errors(played, calls))) if MARGIN in runner.ports else worst
+    return (
+        float(np.median(state_errors(played, calls))) if ROUTING_MARGIN in runner.ports else worst
+    )

@@ -12,13 +12,13 @@ from mmexport.export.checkpoint.hub import locate, locate_adapter
 from mmexport.export.checkpoint.lora import MergedCheckpoint, check_vocabulary
 from mmexport.export.checkpoint.reader import Checkpoint
 from mmexport.export.checkpoint.tokenizer import TextAssets
-from mmexport.export.options import WantedLimits, WantedQuantization
+from mmexport.export.options import LimitOptions, QuantizationOptions
 from mmexport.export.plan.limits import with_limits
 from mmexport.graphs.blocks import Step, Weight, by_layer, outer_ports, weights_of
 from mmexport.graphs.definition import ModelDefinition
 from mmexport.graphs.families import family_of
 from mmexport.runtime.bundle.components import Component, Dimensions
-from mmexport.runtime.bundle.manifest import Ceilings, Limits, Manifest, Source
+from mmexport.runtime.bundle.manifest import Limits, Manifest, Source, SourceLimits
 from mmexport.runtime.enums import Precision, Scheme
 from mmexport.runtime.utils import stamp_of
 
@@ -56,11 +56,11 @@ def read_source(source: Source) -> SourceModel:
 def plan_manifest(
     model: SourceModel,
     precision: Precision,
-    limits: WantedLimits,
+    limits: LimitOptions,
     only_tower: bool = False,
-    quantization: WantedQuantization | None = None,
+    quantization: QuantizationOptions | None = None,
 ) -> Manifest:
-    definition, scheme_of = model.definition, (quantization or WantedQuantization()).scheme_of
+    definition, scheme_of = model.definition, (quantization or QuantizationOptions()).scheme_of
     tower, *decoders = (
         describe_component(name, steps, precision, _estimate(precision, scheme_of(name)))
         for name, steps in definition.components.items()
@@ -71,7 +71,7 @@ def plan_manifest(
         family=definition.family,
         precision=precision,
         limits=Limits(max_context=definition.max_context, max_batch=1, max_image_tokens=None),
-        ceilings=Ceilings(context=definition.max_context, media=definition.media),
+        ceilings=SourceLimits(context=definition.max_context, media=definition.media),
         media=definition.media,
         prompt=model.text.prompt,
         positions=definition.positions,

@@ -54,15 +54,13 @@ def trace(block: Block, precision: Precision) -> ir.Graph:
     """The graph's inputs are the block's, followed by its parameters in order."""
     _keep_operator_table()
     examples, dynamic_axes, sizes = [], [], {**_EXAMPLE_SIZES, **block.example_sizes}
-    for signal in block.inputs.values():
-        shape = [sizes[axis] if isinstance(axis, str) else axis for axis in signal.shape]
-        dtype = torch_dtype(signal.dtype or precision.dtype)
+    for spec in block.inputs.values():
+        shape = [sizes[axis] if isinstance(axis, str) else axis for axis in spec.shape]
+        dtype = torch_dtype(spec.dtype or precision.dtype)
         examples.append(torch.empty(shape, dtype=dtype, device="meta"))
-        dynamic_axes.append(
-            {n: axis for n, axis in enumerate(signal.shape) if isinstance(axis, str)}
-        )
+        dynamic_axes.append({n: axis for n, axis in enumerate(spec.shape) if isinstance(axis, str)})
     with _quiet():
-        program = torch.onnx.export(
+        session = torch.onnx.export(
             _Positional(block.to(torch_dtype(precision.dtype))).eval(),
             (examples,),
             dynamic_shapes=(dynamic_axes,),
@@ -71,13 +69,13 @@ def trace(block: Block, precision: Precision) -> ir.Graph:
             optimize=False,  # which keeps the parameters' names
             verbose=False,
         )
-    assert program is not None
-    graph = program.model.graph
+    assert session is not None
+    graph = session.model.graph
     for name, _ in block.named_parameters():
         parameter = graph.initializers.pop(f"block.{name}")
         parameter.const_value = None
         graph.inputs.append(parameter)
-    onnxscript.optimizer.optimize(program.model)
+    onnxscript.optimizer.optimize(session.model)
     return graph
 
 

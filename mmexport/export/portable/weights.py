@@ -11,8 +11,8 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from mmexport.calibration.quantizer import Encoded, Quantizer
-from mmexport.calibration.rounding import InputRounding, Kind, Rounded, rounded_in_blocks
+from mmexport.calibration.quantizer import QuantizedWeight, Quantizer
+from mmexport.calibration.rounding import InputRounding, Kind, QuantizedTensor, rounded_in_blocks
 from mmexport.export.checkpoint.reader import Checkpoint
 from mmexport.export.lowering.weights import PAGE
 from mmexport.export.portable.qdq import FACTORS, INPUT_SCALE, SCALES
@@ -37,7 +37,7 @@ class WeightStore:
         self.tensors: dict[str, ir.ExternalTensor] = {}
 
     @classmethod
-    def behind(cls, graph: Path, path: Path, precision: Precision) -> "WeightStore":
+    def from_graph(cls, graph: Path, path: Path, precision: Precision) -> "WeightStore":
         store = cls(path, precision)
         for name, value in ir.load(graph).graph.initializers.items():
             if isinstance(value.const_value, ir.ExternalTensor):
@@ -129,7 +129,7 @@ def write_quantized(
             store.add(weight.name, weight.shape, [read(weight)])
 
 
-def _write(store: WeightStore, name: str, encoded: Encoded) -> None:
+def _write(store: WeightStore, name: str, encoded: QuantizedWeight) -> None:
     kind, values, scales = encoded.rounded.kind, encoded.rounded.values, encoded.rounded.scales
     packed = values.contiguous().view(torch.uint8).flatten()
     if kind == "int4":
@@ -171,12 +171,16 @@ def _restored(store: WeightStore, weight: Weight, dtype: torch.dtype) -> Iterato
     if len(shape) == 3:
         for own, own_scales in zip(values, scales, strict=True):
             yield (
-                Rounded(kind, own, torch.atleast_2d(own_scales))
-                .restored(weight.shape[2])
+                QuantizedTensor(kind, own, torch.atleast_2d(own_scales))
+                .dequantize(weight.shape[2])
                 .T.to(dtype)
             )
     elif weight.layout == "transposed":
-        yield Rounded(kind, values, torch.atleast_2d(scales)).restored(weight.shape[0]).to(dtype)
+        yield (
+            QuantizedTensor(kind, values, torch.atleast_2d(scales))
+            .dequantize(weight.shape[0])
+            .to(dtype)
+        )
     else:
         rows = max(PIECE // shape[1], 1)
         for own, own_scales in zip(values.split(rows), scales.split(rows), strict=True):

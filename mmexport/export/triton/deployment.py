@@ -8,7 +8,7 @@ from typing import Any
 from mmexport.export.triton.container import requirements_for
 from mmexport.runtime.backends.selection import assign_devices
 from mmexport.runtime.bundle.components import Component, Port
-from mmexport.runtime.bundle.contract import PROFILE
+from mmexport.runtime.bundle.contract import ENCODE
 from mmexport.runtime.bundle.folder import Bundle
 from mmexport.runtime.bundle.manifest import Manifest
 from mmexport.runtime.enums import Target
@@ -163,7 +163,7 @@ def python_config(manifest: Manifest, instances: int, parameters: Mapping[str, s
 def tower_config(manifest: Manifest, target: Target, device: int) -> str:
     """Triton batches only requests of one shape, and only if every tensor starts with the items."""
     (stage,) = manifest.tower.targets[target]
-    most = manifest.tower.profiles[PROFILE]["items"].max
+    most = manifest.tower.profiles[ENCODE]["items"].max
     most = most if target.has_engines else max(most, ONNX_BATCH)
     batches = most > 1 and all(port.shape[0] == "items" for port in stage.ports.values())
     group: dict[str, object] = {"count": 1, "kind": _Enum("KIND_CPU")}

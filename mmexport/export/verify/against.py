@@ -10,10 +10,10 @@ from mmexport.export.verify.reference import Reference, Trace
 from mmexport.runtime.bundle.folder import TOKENIZER_FILE, Bundle
 from mmexport.runtime.bundle.manifest import Manifest, Source
 from mmexport.runtime.enums import Target
-from mmexport.runtime.executor.executor import LoadedModel
+from mmexport.runtime.executor.executor import Executor
 from mmexport.runtime.inputs.chat_template import load_tokenizer
 from mmexport.runtime.inputs.messages import Turn
-from mmexport.runtime.inputs.prompt import Prompt, Prompter
+from mmexport.runtime.inputs.prompt import Prompt, PromptBuilder
 from mmexport.runtime.media.processors.base import PlannedMedia
 from mmexport.runtime.media.processors.registry import plan_media
 from mmexport.runtime.runners.decoder import Prediction
@@ -44,7 +44,7 @@ def compare(
     manifest = bundle.manifest
     prompt, new_tokens, context = None, 1, manifest.limits.max_context
     if manifest.decoders:
-        prompt = Prompter(manifest, load_tokenizer(bundle.file(TOKENIZER_FILE)))(turns)
+        prompt = PromptBuilder(manifest, load_tokenizer(bundle.file(TOKENIZER_FILE)))(turns)
         media, new_tokens = prompt.media, min(max_new_tokens, context - len(prompt))
     else:
         items = [item for turn in turns for item in turn.media]
@@ -59,7 +59,7 @@ def compare(
                 subject = "tower rows, logits and tokens" if prompt else "tower rows"
                 yield Check(f"{subject}, {label}", Verdict.NOT_EXECUTED, placement)
                 continue
-            for check in check_graphs(LoadedModel(bundle, placement), media, prompt, expected):
+            for check in check_graphs(Executor(bundle, placement), media, prompt, expected):
                 yield replace(check, subject=f"{check.subject}, {label}")
 
 
@@ -113,7 +113,7 @@ def _check_prompt(prompt: Prompt, expected: Trace) -> Check:
 
 
 def check_graphs(
-    model: LoadedModel, media: Media, prompt: Prompt | None, expected: Trace
+    model: Executor, media: Media, prompt: Prompt | None, expected: Trace
 ) -> Iterator[Check]:
     tolerance = tolerance_of(model.tower.runner, *([model.decoder.runner] if prompt else []))
     if model.manifest.is_quantized:  # it differs by design, and its quality report says how much
@@ -134,7 +134,7 @@ def check_graphs(
 
 
 def _check_tokens(
-    model: LoadedModel, prediction: Prediction, expected: Trace, tolerance: float
+    model: Executor, prediction: Prediction, expected: Trace, tolerance: float
 ) -> Check:
     """Follows transformers' tokens, so that a near tie does not derail the rest."""
     ties = []

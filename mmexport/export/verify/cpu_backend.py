@@ -10,8 +10,8 @@ import onnxruntime as ort
 
 from mmexport.export.lowering.cuda import BF16, FP32
 from mmexport.export.lowering.editing import Editor
-from mmexport.runtime.backends.base import Execution, Program, Tensor, host_view
-from mmexport.runtime.backends.ort import OrtBackend, OrtProgram, attach
+from mmexport.runtime.backends.base import ExecutionContext, Session, Tensor, host_view
+from mmexport.runtime.backends.ort import OrtBackend, OrtSession, attach
 from mmexport.runtime.bundle.components import Component, Port, Stage
 from mmexport.runtime.bundle.folder import Bundle
 from mmexport.runtime.enums import Precision, Target
@@ -50,7 +50,7 @@ class CpuCheckBackend(OrtBackend):
         self.rounds_inputs = False
         self.identity += " without optimisations"
 
-    def load(self, bundle: Bundle, component: Component, stage: Stage) -> Program:
+    def load(self, bundle: Bundle, component: Component, stage: Stage) -> Session:
         is_large = _is_large(bundle, component)
         if bundle.manifest.precision != Precision.BF16 and not is_large:
             return super().load(bundle, component, stage)
@@ -58,9 +58,9 @@ class CpuCheckBackend(OrtBackend):
         model, open_session = ir.load(graph), partial(self.open_session, bundle, component, graph)
         widen_bf16(model)
         if is_large:
-            return SegmentedProgram(model, SEGMENT_BYTES, open_session)
+            return SegmentedSession(model, SEGMENT_BYTES, open_session)
         session = open_session(ir.to_proto(model).SerializeToString())
-        return OrtProgram(session, self.memory, stage)
+        return OrtSession(session, self.memory, stage)
 
     def dtype_of(self, port: Port) -> np.dtype[Any]:
         return np.dtype(port.dtype.replace("bfloat16", "float32"))
@@ -129,7 +129,7 @@ def _is_constant(node: ir.Node) -> bool:
     return source.is_initializer() or (producer is not None and _is_constant(producer))
 
 
-class SegmentedProgram(Program):
+class SegmentedSession(Session):
     def __init__(self, model: ir.Model, budget: int, open_session: Callable[[bytes], Any]) -> None:
         self._model = model
         self._segments = list(split(model.graph, budget))
@@ -141,8 +141,8 @@ class SegmentedProgram(Program):
         }
         self._open_session = open_session
 
-    def open(self, profile: str, captured: bool) -> Execution:
-        return _SegmentedExecution(self)
+    def open(self, profile: str, captured: bool) -> ExecutionContext:
+        return _SegmentedContext(self)
 
     def run(self, ports: Mapping[str, Tensor]) -> None:
         arrays = {name: host_view(tensor) for name, tensor in ports.items()}
@@ -186,15 +186,15 @@ class SegmentedProgram(Program):
         return {name: np.array(value.numpy()) for name, value in results if name not in ports}
 
 
-class _SegmentedExecution(Execution):
-    def __init__(self, program: SegmentedProgram) -> None:
-        self._program = program
+class _SegmentedContext(ExecutionContext):
+    def __init__(self, session: SegmentedSession) -> None:
+        self._session = session
 
     def bind(self, tensors: Mapping[str, Tensor]) -> None:
         self._tensors = tensors
 
     def run(self) -> None:
-        self._program.run(self._tensors)
+        self._session.run(self._tensors)
 
 
 def _empty_like(model: ir.Model) -> ir.Model:

@@ -13,8 +13,8 @@ from mmexport.runtime.bundle.components import Component
 from mmexport.runtime.bundle.folder import TOKENIZER_FILE, Bundle
 from mmexport.runtime.enums import Target
 from mmexport.runtime.errors import MMExportError, install_hint
-from mmexport.runtime.runners.component import Runner
-from mmexport.runtime.runners.probe import cached_check, replay
+from mmexport.runtime.runners.component import ComponentRunner
+from mmexport.runtime.runners.probe import cached_check, check_probe
 from mmexport.runtime.runners.tolerances import Check, Verdict
 from mmexport.runtime.utils import Array
 
@@ -108,7 +108,7 @@ def check_probes(
 
 
 def _replay(bundle: Bundle, component: Component, on: Sequence[Backend], subject: str) -> Check:
-    return replay(Runner(bundle, component, on), bundle, subject)
+    return check_probe(ComponentRunner(bundle, component, on), bundle, subject)
 
 
 def report(checks: Iterable[Check], inputs_file: Path | None) -> None:

@@ -134,8 +134,10 @@ def define(checkpoint: CheckpointView) -> ModelDefinition:
     projector = UnitProjector(vision.out_hidden_size, text.hidden_size)
     counts = tuple(scale**2 for scale in conditioning.img_gen_scales)
     # The head, the audio routers and all of mlp/ but the queries serve other stages.
-    elsewhere = ("model.lm_head.", "mlp/")
-    unused = (n for n in checkpoint.tensor_names if n.startswith(elsewhere) or ".audio_gate." in n)
+    remote_tower = ("model.lm_head.", "mlp/")
+    unused = (
+        n for n in checkpoint.tensor_names if n.startswith(remote_tower) or ".audio_gate." in n
+    )
     return ModelDefinition(
         family="ming_image",
         tower=[

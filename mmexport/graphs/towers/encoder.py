@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from mmexport.graphs import ops
-from mmexport.graphs.blocks import Block, Names, Signal, Step, Widths
+from mmexport.graphs.blocks import Block, Names, Step, TensorSpec, Widths
 from mmexport.graphs.layers import MLP, Activation, GatedMLP, LayerNorm, Linear, RMSNorm
 
 
@@ -24,15 +24,15 @@ class EncoderShape:
     llama_style: bool = False  # RMSNorm and a gated MLP
 
     @property
-    def hidden(self) -> Signal:
-        return Signal(("items", self.patches, self.width))
+    def hidden(self) -> TensorSpec:
+        return TensorSpec(("items", self.patches, self.width))
 
     @property
-    def rotation(self) -> Signal:
-        return Signal(("items", self.patches, self.rotary_pairs))
+    def rotation(self) -> TensorSpec:
+        return TensorSpec(("items", self.patches, self.rotary_pairs))
 
     @property
-    def layer_inputs(self) -> dict[str, Signal]:
+    def layer_inputs(self) -> dict[str, TensorSpec]:
         rotation = {"cos": self.rotation, "sin": self.rotation} if self.rotary_pairs else {}
         return {"hidden": self.hidden} | rotation
 
@@ -40,8 +40,11 @@ class EncoderShape:
         return (RMSNorm if self.llama_style else LayerNorm)(self.width, self.epsilon)
 
 
-def tower_outputs(tokens: int | str, width: int) -> dict[str, Signal]:
-    return {"media_rows": Signal(("items", tokens, width)), "finite": Signal(("items",), "bool")}
+def tower_outputs(tokens: int | str, width: int) -> dict[str, TensorSpec]:
+    return {
+        "media_rows": TensorSpec(("items", tokens, width)),
+        "finite": TensorSpec(("items",), "bool"),
+    }
 
 
 class EncoderLayer(Block):

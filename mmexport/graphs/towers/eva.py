@@ -11,7 +11,7 @@ from pydantic import BaseModel, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor
 from torch.nn import functional
 
-from mmexport.graphs.blocks import Block, Names, Signal, Step
+from mmexport.graphs.blocks import Block, Names, Step, TensorSpec
 from mmexport.graphs.definition import ImageProcessorConfig
 from mmexport.graphs.layers import Activation, GatedMLP, LayerNorm, Linear, Table, is_finite
 from mmexport.graphs.towers.encoder import EncoderLayer, EncoderShape, encoder_steps, tower_outputs
@@ -48,7 +48,7 @@ class BandEmbed(Block):
         self.first = Table(1, shape.width)
         self.positions = Table(side**2 + 1, shape.width)
         band = (MERGE * patch_size, side * patch_size)
-        self.inputs = {"pixels": Signal(("items", 3, "bands", *band), "float32")}
+        self.inputs = {"pixels": TensorSpec(("items", 3, "bands", *band), "float32")}
         self.outputs = shape.layer_inputs
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from mmexport.graphs import ops
-from mmexport.graphs.blocks import Block, Names, Signal, Step
+from mmexport.graphs.blocks import Block, Names, Step, TensorSpec
 from mmexport.graphs.definition import (
     IMAGE_PROCESSOR_FILE,
     ImageProcessorConfig,
@@ -46,8 +46,8 @@ class PatchEmbed(Block):
         super().__init__()
         self.patch = Linear(values_per_patch, shape.width, bias=False)
         self.inputs = {
-            "pixels": Signal(("items", "patches", values_per_patch), "float32"),
-            "angles": Signal(shape.rotation.shape, "float32"),
+            "pixels": TensorSpec(("items", "patches", values_per_patch), "float32"),
+            "angles": TensorSpec(shape.rotation.shape, "float32"),
         }
         self.outputs = shape.layer_inputs
 
@@ -62,9 +62,9 @@ class WindowedLayer(EncoderLayer):
     def __init__(self, shape: EncoderShape, window_patches: int) -> None:
         super().__init__(shape)
         self.inputs = shape.layer_inputs | {
-            "window_patches": Signal(("windows", window_patches), "int32"),
-            "window_mask": Signal(("windows", window_patches), "bool"),
-            "patch_slots": Signal(("patches",), "int32"),
+            "window_patches": TensorSpec(("windows", window_patches), "int32"),
+            "window_mask": TensorSpec(("windows", window_patches), "bool"),
+            "patch_slots": TensorSpec(("patches",), "int32"),
         }
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, *others: Tensor) -> Tensor:
@@ -99,7 +99,7 @@ class UnitProjector(Block):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         self.mlp = MLP(inputs, outputs, outputs, "gelu")
-        self.inputs = {"media_rows": Signal(("items", "tokens", inputs))}
+        self.inputs = {"media_rows": TensorSpec(("items", "tokens", inputs))}
         self.outputs = tower_outputs("tokens", outputs)
 
     def forward(self, media_rows: Tensor) -> tuple[Tensor, ...]:

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from mmexport.graphs.blocks import Block, Signal
+from mmexport.graphs.blocks import Block, TensorSpec
 from mmexport.graphs.layers import LayerNorm, Linear, Table, is_finite
 from mmexport.graphs.towers.encoder import EncoderShape, tower_outputs
 
@@ -20,7 +20,7 @@ class TileEmbed(Block):
         self.patch_size, self.side = patch_size, tile_size // patch_size
         self.patch = Linear(3 * patch_size**2, shape.width, bias=True)
         self.positions = Table(self.side**2, shape.width)
-        self.inputs = {"pixels": Signal(("items", 3, tile_size, tile_size), "float32")}
+        self.inputs = {"pixels": TensorSpec(("items", 3, tile_size, tile_size), "float32")}
         self.outputs = shape.layer_inputs
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mmexport.graphs.blocks import Block, Signal
+from mmexport.graphs.blocks import Block, TensorSpec
 from mmexport.graphs.layers import MLP, Activation, Linear, cos_and_sin, is_finite
 from mmexport.graphs.towers.encoder import EncoderShape, tower_outputs
 
@@ -25,8 +25,8 @@ class FrameEmbed(Block):
         self.first = Linear(mel_bins * KERNEL, shape.width, bias=True)
         self.second = Linear(shape.width * KERNEL, shape.width, bias=True)
         self.inputs = {
-            "features": Signal(("items", mel_bins, frames), "float32"),
-            "angles": Signal(shape.rotation.shape, "float32"),
+            "features": TensorSpec(("items", mel_bins, frames), "float32"),
+            "angles": TensorSpec(shape.rotation.shape, "float32"),
         }
         self.outputs = shape.layer_inputs
 

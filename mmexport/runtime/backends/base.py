@@ -63,7 +63,7 @@ class Tensor:
         return Tensor(address, shape, self.dtype, self.owner, self.memory)
 
 
-class Corner(NamedTuple):
+class Offset(NamedTuple):
     """A place in every plane of a [planes, rows, columns] tensor."""
 
     tensor: Tensor
@@ -98,7 +98,7 @@ class Memory(ABC):
         """`source` may be in another memory of this kind."""
 
     @abstractmethod
-    def copy_box(self, destination: Corner, source: Corner, rows: int, columns: int) -> None: ...
+    def copy_box(self, destination: Offset, source: Offset, rows: int, columns: int) -> None: ...
 
     @abstractmethod
     def zero(self, tensor: Tensor) -> None: ...
@@ -142,7 +142,7 @@ class _HostMemory(Memory):
     def copy(self, destination: Tensor, source: Tensor) -> None:
         host_view(destination)[...] = host_view(source).reshape(destination.shape)
 
-    def copy_box(self, destination: Corner, source: Corner, rows: int, columns: int) -> None:
+    def copy_box(self, destination: Offset, source: Offset, rows: int, columns: int) -> None:
         target, values = (
             host_view(tensor)[:, row : row + rows, column : column + columns]
             for tensor, row, column in (destination, source)
@@ -168,7 +168,7 @@ class _HostMemory(Memory):
 HOST = _HostMemory()
 
 
-class Execution(ABC):
+class ExecutionContext(ABC):
     """A loaded stage in one profile. It remembers its tensors between runs."""
 
     @abstractmethod
@@ -183,11 +183,11 @@ class Execution(ABC):
         return False
 
 
-class Program(ABC):
+class Session(ABC):
     """A loaded stage."""
 
     @abstractmethod
-    def open(self, profile: str, captured: bool) -> Execution:
+    def open(self, profile: str, captured: bool) -> ExecutionContext:
         """One that will be `captured` is bound only once."""
 
 
@@ -202,7 +202,7 @@ class Backend(ABC):
     def stages_of(self, component: Component) -> tuple[Stage, ...]: ...
 
     @abstractmethod
-    def load(self, bundle: Bundle, component: Component, stage: Stage) -> Program: ...
+    def load(self, bundle: Bundle, component: Component, stage: Stage) -> Session: ...
 
     def capture(self, work: Work) -> Work:
         """A quicker way to repeat `work`, which has run once and has only capturable executions."""
@@ -217,4 +217,4 @@ class Backend(ABC):
 class LoadedStage:
     stage: Stage
     backend: Backend
-    program: Program
+    session: Session

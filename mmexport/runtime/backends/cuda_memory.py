@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from mmexport.runtime.backends.base import Corner, Memory, Tensor
+from mmexport.runtime.backends.base import Memory, Offset, Tensor
 from mmexport.runtime.backends.cuda import Cuda
 from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.utils import Array
@@ -110,7 +110,7 @@ class CudaMemory(Memory):
         self.cuda("cudaMemcpyPeerAsync", *ends, source.nbytes, self.stream)
         self.order(self.stream, other.stream, other)  # or the source could be overwritten first
 
-    def copy_box(self, destination: Corner, source: Corner, rows: int, columns: int) -> None:
+    def copy_box(self, destination: Offset, source: Offset, rows: int, columns: int) -> None:
         copy = self.cuda.api.cudaMemcpy3DParms()
         self._locate(copy.dstPtr, copy.dstPos, destination)
         self._locate(copy.srcPtr, copy.srcPos, source)
@@ -178,9 +178,9 @@ class CudaMemory(Memory):
         self.cuda("cudaMemcpyAsync", destination, source, like.nbytes, kind, self.stream)
 
     @staticmethod
-    def _locate(pointer: Any, position: Any, corner: Corner) -> None:
+    def _locate(pointer: Any, position: Any, offset: Offset) -> None:
         """Along a row, CUDA counts in bytes."""
-        tensor, row, column = corner
+        tensor, row, column = offset
         _, rows, columns = tensor.shape
         pointer.ptr, pointer.ysize = tensor.address, rows
         pointer.pitch = pointer.xsize = columns * tensor.dtype.itemsize

@@ -52,7 +52,7 @@ def _raw_view(
     return np.asarray(holder)
 
 
-class Shared:
+class DLPackTensor:
     """A tensor whose values are complete. `torch.from_dlpack` and the like take it as it is."""
 
     def __init__(self, tensor: Tensor) -> None:

@@ -12,7 +12,15 @@ from typing import Any
 
 import onnxruntime as ort
 
-from mmexport.runtime.backends.base import HOST, Backend, Execution, Memory, Program, Tensor, Work
+from mmexport.runtime.backends.base import (
+    HOST,
+    Backend,
+    ExecutionContext,
+    Memory,
+    Session,
+    Tensor,
+    Work,
+)
 from mmexport.runtime.backends.compatibility import (
     cuda_slow_reasons,
     cuda_unloadable_reason,
@@ -146,7 +154,7 @@ def _explain(error: Exception, cuda: CudaProvider | None) -> str:
     return cuda.explain(error) if cuda else str(error)
 
 
-class OrtExecution(Execution):
+class OrtContext(ExecutionContext):
     def __init__(
         self, session: Any, memory: Memory, stage: Stage, cuda: CudaProvider | None, captured: bool
     ) -> None:
@@ -185,14 +193,14 @@ class OrtExecution(Execution):
             attach(bind, port.name, self._tensors[port.name])
 
 
-class OrtProgram(Program):
+class OrtSession(Session):
     def __init__(
         self, session: Any, memory: Memory, stage: Stage, cuda: CudaProvider | None = None
     ) -> None:
         self._session, self._memory, self._stage, self._cuda = session, memory, stage, cuda
 
-    def open(self, profile: str, captured: bool) -> Execution:
-        return OrtExecution(self._session, self._memory, self._stage, self._cuda, captured)
+    def open(self, profile: str, captured: bool) -> ExecutionContext:
+        return OrtContext(self._session, self._memory, self._stage, self._cuda, captured)
 
 
 class OrtBackend(Backend):
@@ -210,7 +218,7 @@ class OrtBackend(Backend):
     def stages_of(self, component: Component) -> tuple[Stage, ...]:
         return component.targets[self.target]
 
-    def load(self, bundle: Bundle, component: Component, stage: Stage) -> Program:
+    def load(self, bundle: Bundle, component: Component, stage: Stage) -> Session:
         if self._cuda:
             self._cuda.check(bundle, component, stage)
         graph = bundle.file(stage.graph)
@@ -223,7 +231,7 @@ class OrtBackend(Backend):
                 session = self.open_session(bundle, component, graph, str(graph))
             finally:
                 list(hashed)
-        return OrtProgram(session, self.memory, stage, self._cuda)
+        return OrtSession(session, self.memory, stage, self._cuda)
 
     def capture(self, work: Work) -> Work:
         return self._cuda.capture(work) if self._cuda else work

@@ -16,7 +16,7 @@ from mmexport.runtime.bundle.manifest import Manifest
 from mmexport.runtime.enums import Target
 from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.options import Wishes
-from mmexport.runtime.utils import even_runs, switch
+from mmexport.runtime.utils import env_flag, even_runs
 
 ENGINE_TARGETS = [target for target in Target if target.has_engines]
 
@@ -24,7 +24,7 @@ logger = logging.getLogger("mmexport")
 
 
 @dataclass(frozen=True)
-class Chosen:
+class SelectedBackends:
     tower: Target | None  # none for one that will not run here
     decoder: Target | None
     devices: tuple[int, ...]
@@ -32,7 +32,7 @@ class Chosen:
 
 def wants_tensorrt_tower(named: str | None) -> bool:
     """`named` is the tower's own backend, if one was given."""
-    if not switch("VIT_TRT"):
+    if not env_flag("VIT_TRT"):
         return False
     if named is not None and named not in ENGINE_TARGETS:
         raise MMExportError(
@@ -42,7 +42,9 @@ def wants_tensorrt_tower(named: str | None) -> bool:
     return True
 
 
-def choose(bundle: Bundle, wishes: Wishes, decoder: bool = True, tower: bool = True) -> Chosen:
+def select_backends(
+    bundle: Bundle, wishes: Wishes, decoder: bool = True, tower: bool = True
+) -> SelectedBackends:
     """Logs what it chose, and why it passed over anything faster."""
     manifest, passed_over = bundle.manifest, dict[str, None]()
     devices = manifest.devices if wishes.devices is None else checked_devices(wishes.devices)
@@ -64,7 +66,7 @@ def choose(bundle: Bundle, wishes: Wishes, decoder: bool = True, tower: bool = T
         where = "the tower on {} and the decoder on {}".format(*places)
     level = logging.WARNING if passed_over else logging.INFO
     logger.log(level, "running %s", "; ".join([where, *passed_over]))
-    return Chosen(for_tower, for_decoder, devices)
+    return SelectedBackends(for_tower, for_decoder, devices)
 
 
 def _named(name: str | None) -> list[Target] | None:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from mmexport.runtime.backends.base import Backend, Execution, Program, Tensor, Work
+from mmexport.runtime.backends.base import Backend, ExecutionContext, Session, Tensor, Work
 from mmexport.runtime.backends.compatibility import (
     FAULTY_FUSIONS,
     check_fit,
@@ -22,7 +22,7 @@ from mmexport.runtime.backends.cuda import Cuda
 from mmexport.runtime.backends.cuda_memory import CudaMemory, capture_or_run
 from mmexport.runtime.bundle.components import Component, Profile, Stage, has_few_shapes
 from mmexport.runtime.bundle.folder import Bundle
-from mmexport.runtime.disk_cache import Memo
+from mmexport.runtime.disk_cache import DiskCacheEntry
 from mmexport.runtime.enums import Target
 from mmexport.runtime.errors import MMExportError
 
@@ -65,7 +65,7 @@ def log_of(trt: Any) -> Any:
     return Log()
 
 
-class Contexts:
+class _Engine:
     """Owns an engine. Activation memory is always ours, so that contexts can share it."""
 
     def __init__(self, trt: Any, cuda: Cuda, engine: Any) -> None:
@@ -90,13 +90,13 @@ class Contexts:
             del self._engine
 
 
-class RtxContexts(Contexts):
+class _RtxEngine(_Engine):
     """TensorRT-RTX compiles kernels for the GPU at hand, and its runtime cache holds them.
 
     An eager context waits for each shape's own. A lazy one runs general kernels meanwhile.
     """
 
-    def __init__(self, trt: Any, cuda: Cuda, engine: Any, kernels: Memo) -> None:
+    def __init__(self, trt: Any, cuda: Cuda, engine: Any, kernels: DiskCacheEntry) -> None:
         super().__init__(trt, cuda, engine)
         self._kernels, self._runs = kernels, 0
         self._configs = {eager: engine.create_runtime_config() for eager in (False, True)}
@@ -154,9 +154,9 @@ def _require(trt: Any, stage: Stage, succeeded: bool, failure: str) -> None:
         raise MMExportError(f"TensorRT failed in {stage.name}: {log_of(trt).with_cause(failure)}")
 
 
-def _destroy(held: list[Any], program: "TensorRTProgram") -> None:
+def _destroy(held: list[Any], session: "TensorRTSession") -> None:
     """The program keeps the engine alive until its context has gone."""
-    with program.memory.cuda.current():
+    with session.memory.cuda.current():
         held.clear()
 
 
@@ -177,14 +177,14 @@ class _Scratch:
         return self._memory.allocate((self._nbytes,), np.uint8)
 
 
-class TensorRTExecution(Execution):
+class TensorRTContext(ExecutionContext):
     """Has a context of its own: changing a profile is slow, and a capture freezes the shapes."""
 
-    def __init__(self, program: "TensorRTProgram", profile: str, captured: bool) -> None:
-        self._program, self._profile, self._captured = program, profile, captured
-        self._stage, self._memory, self._require = program.stage, program.memory, program.require
-        self._held = [program.new_context(profile, captured)]  # which nothing else refers to
-        weakref.finalize(self, _destroy, self._held, program).atexit = False
+    def __init__(self, session: "TensorRTSession", profile: str, captured: bool) -> None:
+        self._session, self._profile, self._captured = session, profile, captured
+        self._stage, self._memory, self._require = session.stage, session.memory, session.require
+        self._held = [session.new_context(profile, captured)]  # which nothing else refers to
+        weakref.finalize(self, _destroy, self._held, session).atexit = False
         self._has_run = False
 
     def bind(self, tensors: Mapping[str, Tensor]) -> None:
@@ -207,38 +207,38 @@ class TensorRTExecution(Execution):
             queued = self._held[0].execute_async_v3(self._memory.stream)
         self._require(queued, f"the {self._profile} run could not be queued")
         if not (self._captured and self._has_run):  # which would be the capture itself
-            self._program.contexts.count_run()
+            self._session.owner.count_run()
         self._has_run = True
 
     def is_capturable(self) -> bool:
         with self._memory.cuda.current():
-            return self._program.contexts.is_capturable(self._held[0], self._memory.stream)
+            return self._session.owner.is_capturable(self._held[0], self._memory.stream)
 
 
-class TensorRTProgram(Program):
+class TensorRTSession(Session):
     def __init__(
         self,
         backend: "TensorRTBackend",
-        contexts: Contexts,
+        owner: _Engine,
         scratch: _Scratch,
         profiles: Mapping[str, Profile],
         stage: Stage,
     ) -> None:
-        self.contexts, self.memory, self.stage = contexts, backend.memory, stage
+        self.owner, self.memory, self.stage = owner, backend.memory, stage
         self.require = partial(_require, backend.trt, stage)
         self._backend, self._scratch, self._profiles = backend, scratch, profiles
-        weakref.finalize(self, contexts.close).atexit = False  # the driver may be gone
-        weakref.finalize(self, contexts.save)  # the later of two is called first
+        weakref.finalize(self, owner.close).atexit = False  # the driver may be gone
+        weakref.finalize(self, owner.save)  # the later of two is called first
 
-    def open(self, profile: str, captured: bool) -> Execution:
-        return TensorRTExecution(self, profile, captured)
+    def open(self, profile: str, captured: bool) -> ExecutionContext:
+        return TensorRTContext(self, profile, captured)
 
     def new_context(self, profile: str, captured: bool) -> Any:
         scratch, index = self._scratch.tensor, list(self._profiles).index(profile)
         # A capture would keep the general kernels for good.
         eager = captured or self._backend.compiles_eagerly
         with self.memory.cuda.current():
-            context = self.contexts.create(eager or has_few_shapes(self._profiles[profile]))
+            context = self.owner.create(eager or has_few_shapes(self._profiles[profile]))
             self.require(context is not None, "no execution context could be created")
             # Engines list their layers in detail, and naming each one slows every run.
             context.nvtx_verbosity = self._backend.trt.ProfilingVerbosity.NONE
@@ -267,7 +267,7 @@ class TensorRTBackend(Backend):
     def stages_of(self, component: Component) -> tuple[Stage, ...]:
         return component.targets[self._target]
 
-    def load(self, bundle: Bundle, component: Component, stage: Stage) -> Program:
+    def load(self, bundle: Bundle, component: Component, stage: Stage) -> Session:
         trt, record, cuda = self.trt, stage.engine, self.memory.cuda
         assert record is not None
         check_scheme(component.scheme, self._gpu)
@@ -287,14 +287,14 @@ class TensorRTBackend(Backend):
                 )
             self._check_engine(engine, component, stage)
             if self._target == Target.TENSORRT_RTX:
-                kernels = Memo("kernels", record.digest, self._gpu.name, self._gpu.driver)
-                contexts: Contexts = RtxContexts(trt, cuda, engine, kernels)
+                kernels = DiskCacheEntry("kernels", record.digest, self._gpu.name, self._gpu.driver)
+                owner: _Engine = _RtxEngine(trt, cuda, engine, kernels)
             else:
-                contexts = Contexts(trt, cuda, engine)
+                owner = _Engine(trt, cuda, engine)
             scratch = self._scratch_for(engine.device_memory_size_v2)
         if record.fused_attention is False and stage.first_layer == 0:
             logger.warning("the %s's %s", component.name, unfused_note(bundle.manifest.precision))
-        return TensorRTProgram(self, contexts, scratch, component.profiles_of(stage), stage)
+        return TensorRTSession(self, owner, scratch, component.profiles_of(stage), stage)
 
     def capture(self, work: Work) -> Work:
         return capture_or_run(self.memory, work)

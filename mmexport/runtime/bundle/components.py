@@ -178,7 +178,7 @@ class Dimensions(Record):
         return min(sum(self.layer_bytes[layers.start : layers.stop]), self.weights_bytes)
 
 
-class Export(Record):
+class ExportInfo(Record):
     """Where a component's weights, portable graph and probe came from."""
 
     key: str = ""  # a digest of all that they were made from
@@ -199,7 +199,7 @@ class Component(Ported):
     probe: FileName
     dimensions: Dimensions
     profiles: dict[str, Profile]
-    export: Export = Export()
+    export: ExportInfo = ExportInfo()
     targets: dict[Target, tuple[Stage, ...]] = Field(default_factory=dict)
 
     @field_validator("profiles")

@@ -13,14 +13,14 @@ NEW_ROWS = "new_rows"
 
 BLOCK = 64  # inputs that share a 4-bit scale: the smallest that TensorRT 10 documents
 
-PROFILE = "encode"
+ENCODE = "encode"
 
 PREFILL = "prefill"
 
 DECODE = "decode"
 
 # How near each row came to another choice of experts. It explains differences, and is not judged.
-MARGIN = "routing_margin"
+ROUTING_MARGIN = "routing_margin"
 
 TEXT_ROW = -1
 FIRST_QUERY_ROW = -2  # and downwards

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from mmexport.runtime import __version__
 from mmexport.runtime.bundle.components import Component
 from mmexport.runtime.bundle.manifest import FORMAT_VERSION, Manifest
-from mmexport.runtime.disk_cache import digest_of, holds
+from mmexport.runtime.disk_cache import digest_of, matches_digest
 from mmexport.runtime.enums import Target
 from mmexport.runtime.errors import MMExportError, first_problem
 from mmexport.runtime.utils import version_numbers
@@ -98,7 +98,9 @@ class Bundle:
     def file(self, name: str, afresh: bool = False) -> Path:
         """As it was built. Unless `afresh`, one that was found so and is unchanged is trusted."""
         path, digest = self.whole_file(name), self.manifest.digests.get(name)
-        if digest and not (digest_of(path, True) == digest if afresh else holds(path, digest)):
+        if digest and not (
+            digest_of(path, True) == digest if afresh else matches_digest(path, digest)
+        ):
             raise MMExportError(f"{path} is damaged, or is not the file that was built: {_REMEDY}")
         return path
 

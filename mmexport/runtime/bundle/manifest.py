@@ -29,7 +29,7 @@ class Queries(Record):
     closer: str
 
 
-class Sampling(Record):
+class SamplingDefaults(Record):
     model_config = ConfigDict(allow_inf_nan=False)
 
     max_new_tokens: PositiveInt
@@ -48,7 +48,7 @@ class Limits(Record):
     max_image_tokens: PositiveInt | None  # none without images
 
 
-class Ceilings(Record):
+class SourceLimits(Record):
     """The source model's own settings, which a bundle's limits lower."""
 
     context: PositiveInt
@@ -68,11 +68,11 @@ class Manifest(Record):
     family: str
     precision: Precision
     limits: Limits
-    ceilings: Ceilings
+    ceilings: SourceLimits
     media: MediaSpecs
     prompt: PromptSpec
     positions: Positions
-    sampling: Sampling
+    sampling: SamplingDefaults
     tower: Component
     # None in a tower's own bundle. A second has other weights for media rows, over one cache.
     decoders: tuple[Component, ...] = Field(max_length=2)

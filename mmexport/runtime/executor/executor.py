@@ -11,7 +11,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from mmexport.runtime.backends.base import HOST, Backend
-from mmexport.runtime.backends.selection import Chosen, Placement, place
+from mmexport.runtime.backends.selection import Placement, SelectedBackends, place
 from mmexport.runtime.bundle.contract import PREFILL
 from mmexport.runtime.bundle.folder import TOKENIZER_FILE, Bundle
 from mmexport.runtime.errors import MMExportError
@@ -25,20 +25,20 @@ from mmexport.runtime.executor.tower_cache import MediaEncoder
 from mmexport.runtime.executor.transcription import instruction_for, lacks_instruction
 from mmexport.runtime.inputs.chat_template import load_tokenizer
 from mmexport.runtime.inputs.messages import Turn
-from mmexport.runtime.inputs.prompt import Conversation, Prompter, RawPrompt
+from mmexport.runtime.inputs.prompt import Conversation, PromptBuilder, RawPrompt
 from mmexport.runtime.media.io import embeddings
 from mmexport.runtime.media.io.embeddings import Embedded
 from mmexport.runtime.media.processors.base import PlannedMedia
 from mmexport.runtime.media.processors.registry import Media, check_kinds, describe, plan_media
 from mmexport.runtime.options import UNCACHED, Capacity
 from mmexport.runtime.result import Answer
-from mmexport.runtime.runners.component import Runner
+from mmexport.runtime.runners.component import ComponentRunner
 from mmexport.runtime.runners.decoder import DecoderRunner
 from mmexport.runtime.runners.kv_cache import KVCache
 from mmexport.runtime.runners.prefill import StateRunner
-from mmexport.runtime.runners.probe import prove
+from mmexport.runtime.runners.probe import require_probe
 from mmexport.runtime.runners.tower import TowerRunner
-from mmexport.runtime.sampling.params import RequestSettings
+from mmexport.runtime.sampling.params import SamplingParams
 from mmexport.runtime.sampling.vocabulary import Vocabulary
 from mmexport.runtime.utils import Array
 
@@ -86,20 +86,20 @@ class Intake:
                 self._loop.post(self._step)
 
 
-def _prove_on_gpu(runner: Runner, bundle: Bundle, cache: KVCache | None = None) -> None:
+def _prove_on_gpu(runner: ComponentRunner, bundle: Bundle, cache: KVCache | None = None) -> None:
     """The build has checked the CPU's results, but may never have seen this GPU."""
     if runner.last_memory is not HOST:
-        prove(runner, bundle, cache)
+        require_probe(runner, bundle, cache)
 
 
-def _load_tower(bundle: Bundle, backends: Sequence[Backend], proves: bool) -> Runner:
-    runner = Runner(bundle, bundle.manifest.tower, backends)
+def _load_tower(bundle: Bundle, backends: Sequence[Backend], proves: bool) -> ComponentRunner:
+    runner = ComponentRunner(bundle, bundle.manifest.tower, backends)
     if proves:
         _prove_on_gpu(runner, bundle)
     return runner
 
 
-class LoadedModel:
+class Executor:
     """With `proves`, a component must reproduce its probe before it is used."""
 
     def __init__(
@@ -108,7 +108,7 @@ class LoadedModel:
         placement: Placement,
         proves: bool = False,
         capacity: Capacity = UNCACHED,
-        tower_elsewhere: Callable[[], TowerRunner] | None = None,
+        remote_tower: Callable[[], TowerRunner] | None = None,
     ) -> None:
         self.manifest = manifest = bundle.manifest
         reader = placement.decoder[0] if placement.decoder else placement.tower[-1]
@@ -116,7 +116,7 @@ class LoadedModel:
         self.tower = TowerRunner(manifest.tower, load_tower, reader)
         self.admission = Admission(manifest.limits.max_batch, capacity.max_queue)
         self.loop = Loop()
-        self._encoder = MediaEncoder(self.tower, self.loop, capacity.tower_cache, tower_elsewhere)
+        self._encoder = MediaEncoder(self.tower, self.loop, capacity.tower_cache, remote_tower)
         self._bundle, self._backends, self._proves = bundle, placement.decoder, proves
         self._prefix_bytes = capacity.prefix_cache
         self._memories = {backend.memory for backend in (*placement.tower, *placement.decoder)}
@@ -127,13 +127,15 @@ class LoadedModel:
         return load_tokenizer(self._bundle.file(TOKENIZER_FILE))
 
     @cached_property
-    def prompter(self) -> Prompter:
-        return Prompter(self.manifest, self.tokenizer)
+    def prompt_builder(self) -> PromptBuilder:
+        return PromptBuilder(self.manifest, self.tokenizer)
 
     @cached_property
     def decoder(self) -> DecoderRunner:
         self.manifest.require_text()
-        runners = [Runner(self._bundle, each, self._backends) for each in self.manifest.decoders]
+        runners = [
+            ComponentRunner(self._bundle, each, self._backends) for each in self.manifest.decoders
+        ]
         decoder = DecoderRunner(self.manifest, *runners)
         for runner in runners if self._proves else ():
             _prove_on_gpu(runner, self._bundle, decoder.cache)
@@ -141,7 +143,7 @@ class LoadedModel:
 
     @cached_property
     def state_runner(self) -> StateRunner:
-        runner = Runner(self._bundle, self.manifest.decoder, self._backends)
+        runner = ComponentRunner(self._bundle, self.manifest.decoder, self._backends)
         states = StateRunner(runner, self.manifest)
         if self._proves:
             _prove_on_gpu(runner, self._bundle, states.cache)
@@ -160,7 +162,7 @@ class LoadedModel:
 
     def preload(self, tower: bool) -> None:
         if self._backends:
-            _ = self.prompter
+            _ = self.prompt_builder
         # ONNX Runtime packs a session's weights on one core, so on the CPU two load side by side.
         # Quantised ones gain little time by it, and their peak memory grows by a tenth.
         if tower and self._backends and self._is_on_cpu and not self.manifest.is_quantized:
@@ -191,18 +193,18 @@ class LoadedModel:
         _ = self.intake if self.manifest.writes_text else self.state_runner
 
     def request(
-        self, conversation: Conversation, settings: RequestSettings, template: str | None = None
+        self, conversation: Conversation, settings: SamplingParams, template: str | None = None
     ) -> Request:
         """Checks the prompt and starts the request's clock."""
         started = time.perf_counter()
-        prompt = self.prompter(conversation, template)
+        prompt = self.prompt_builder(conversation, template)
         room = self.manifest.limits.max_context - len(prompt)
         return Request(prompt, settings, self.vocabulary, room, started)
 
     def answer(
         self,
         conversation: Conversation,
-        settings: RequestSettings,
+        settings: SamplingParams,
         template: str | None = None,
         translate_to: str | None = None,
         ticket: Ticket | None = None,
@@ -235,7 +237,7 @@ class LoadedModel:
 
     def encode(self, conversation: Conversation, ticket: Ticket | None = None) -> dict[str, Array]:
         manifest, arrays = self.manifest, {}
-        prompt = self.prompter(conversation) if manifest.gives_states else None
+        prompt = self.prompt_builder(conversation) if manifest.gives_states else None
         media = prompt.media if prompt else self._planned(conversation)
         with closing(ticket or self.admission.ticket()) as ticket:
             ticket.wait_for_turn()
@@ -278,14 +280,14 @@ class LoadedModel:
 
 def load_model(
     bundle: Bundle,
-    chosen: Chosen,
+    chosen: SelectedBackends,
     turns: Sequence[Turn] | None = None,
     capacity: Capacity = UNCACHED,
-) -> LoadedModel:
+) -> Executor:
     """Given `turns`, the tower is loaded only if they need it, or else on first use."""
     media = [item for turn in turns or () for item in turn.media]
     check_kinds(bundle.manifest.media, media)
     placement = place(bundle.manifest, chosen.tower, chosen.decoder, chosen.devices)
-    model = LoadedModel(bundle, placement, proves=True, capacity=capacity)
+    model = Executor(bundle, placement, proves=True, capacity=capacity)
     model.preload(turns is None or not all(isinstance(item, Embedded) for item in media))
     return model

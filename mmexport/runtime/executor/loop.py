@@ -59,7 +59,7 @@ def _run(tasks: "SimpleQueue[Task | None]") -> None:
         try:
             task()
         except BaseException:
-            logger.exception("a task of the engine loop failed")
+            logger.exception("a task of the executor's loop failed")
         del task  # or an idle loop would keep its model alive
 
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.inputs.prompt import Prompt
-from mmexport.runtime.runners.kv_cache import KVCache, Place
+from mmexport.runtime.runners.kv_cache import CacheLocation, KVCache
 
-BLOCK_ROWS = 16
+BLOCK_TOKENS = 16
 SLAB_BLOCKS = 64  # allocated at once, as they are needed
 
 logger = logging.getLogger("mmexport")
@@ -21,8 +21,8 @@ logger = logging.getLogger("mmexport")
 def block_keys(prompt: Prompt, known: Sequence[bytes] = ()) -> list[bytes]:
     """For each whole block, a digest of all that it and the rows before it were computed from."""
     keys, ends = list(known), np.cumsum([item.tokens for item in prompt.media])
-    for start in range(len(keys) * BLOCK_ROWS, len(prompt) - BLOCK_ROWS + 1, BLOCK_ROWS):
-        rows = slice(start, start + BLOCK_ROWS)
+    for start in range(len(keys) * BLOCK_TOKENS, len(prompt) - BLOCK_TOKENS + 1, BLOCK_TOKENS):
+        rows = slice(start, start + BLOCK_TOKENS)
         index = prompt.merge_index[rows]
         content = np.vstack([prompt.token_ids[rows], index, prompt.positions[:, rows]])
         digest = hashlib.sha256(b"".join(keys[-1:]) + content.astype(np.int64).tobytes())
@@ -37,10 +37,10 @@ class PrefixCache:
 
     def __init__(self, cache: KVCache, nbytes: int) -> None:
         self._cache = cache
-        self._unallocated = nbytes // (BLOCK_ROWS * cache.row_bytes)
+        self._unallocated = nbytes // (BLOCK_TOKENS * cache.row_bytes)
         self.is_on = self._unallocated > 0
-        self._blocks: OrderedDict[bytes, Place] = OrderedDict()
-        self._free: list[Place] = []
+        self._blocks: OrderedDict[bytes, CacheLocation] = OrderedDict()
+        self._free: list[CacheLocation] = []
         self._holds: Counter[bytes] = Counter()
 
     def find(self, keys: Sequence[bytes]) -> list[bytes]:
@@ -55,7 +55,7 @@ class PrefixCache:
 
     def restore(self, keys: Sequence[bytes], slot: int) -> None:
         for index, key in enumerate(keys):
-            self._cache.fill(slot, index * BLOCK_ROWS, self._blocks[key], BLOCK_ROWS)
+            self._cache.fill(slot, index * BLOCK_TOKENS, self._blocks[key], BLOCK_TOKENS)
 
     def keep(self, keys: Sequence[bytes], slot: int) -> None:
         own = set(keys)
@@ -63,13 +63,13 @@ class PrefixCache:
             if key not in self._blocks:
                 if (block := self._spare_block(own)) is None:
                     break
-                source = Place(self._cache, slot, index * BLOCK_ROWS)
-                block.cache.fill(block.slot, 0, source, BLOCK_ROWS)
+                source = CacheLocation(self._cache, slot, index * BLOCK_TOKENS)
+                block.cache.fill(block.slot, 0, source, BLOCK_TOKENS)
                 self._blocks[key] = block
         for key in filter(self._blocks.__contains__, reversed(keys)):
             self._blocks.move_to_end(key)
 
-    def _spare_block(self, needed: set[bytes]) -> Place | None:
+    def _spare_block(self, needed: set[bytes]) -> CacheLocation | None:
         if not self._free and self._unallocated:
             self._grow()
         if self._free:
@@ -82,9 +82,9 @@ class PrefixCache:
         count = min(self._unallocated, SLAB_BLOCKS)
         self._unallocated -= count
         try:
-            slab = self._cache.like(count, BLOCK_ROWS)
+            slab = self._cache.like(count, BLOCK_TOKENS)
         except (MMExportError, OSError) as error:
             logger.warning("the prefix cache stops growing: %s", error)
             self._unallocated = 0
         else:
-            self._free += [Place(slab, slot) for slot in range(count)]
+            self._free += [CacheLocation(slab, slot) for slot in range(count)]

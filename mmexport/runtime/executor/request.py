@@ -9,8 +9,8 @@ from mmexport.runtime.errors import CancelledError, as_fault
 from mmexport.runtime.inputs.prompt import Prompt
 from mmexport.runtime.result import Answer, Delta, FinishReason, Logprob, Result
 from mmexport.runtime.runners.decoder import Prediction
-from mmexport.runtime.sampling.detokenizer import TextStream
-from mmexport.runtime.sampling.params import RequestSettings
+from mmexport.runtime.sampling.detokenizer import Detokenizer
+from mmexport.runtime.sampling.params import SamplingParams
 from mmexport.runtime.sampling.sampler import Sampler
 from mmexport.runtime.sampling.vocabulary import Vocabulary
 
@@ -19,7 +19,7 @@ class Request:
     def __init__(
         self,
         prompt: Prompt,
-        settings: RequestSettings,
+        settings: SamplingParams,
         vocabulary: Vocabulary,
         room: int,
         started: float,
@@ -34,7 +34,7 @@ class Request:
         self._vocabulary = vocabulary
         self._budget = min(settings.max_new_tokens, room)
         self._sampler = Sampler(settings, vocabulary)
-        self._text = TextStream(vocabulary.tokenizer, settings.stop)
+        self._text = Detokenizer(vocabulary.tokenizer, settings.stop)
         self._pieces: list[str] = []
         self._logprobs: list[Logprob] = []
         self._unread: SimpleQueue[Delta | None] = SimpleQueue()

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from mmexport.runtime.enums import Scheme
 from mmexport.runtime.errors import non_finite_error
-from mmexport.runtime.executor.prefix_cache import BLOCK_ROWS, PrefixCache, block_keys
+from mmexport.runtime.executor.prefix_cache import BLOCK_TOKENS, PrefixCache, block_keys
 from mmexport.runtime.executor.request import Request
 from mmexport.runtime.runners.decoder import DecoderRunner, Prediction
 
 # Short prompts are prefilled one after another, up to about this many rows, before a decode step.
-PREFILL_ROWS = 256
+PREFILL_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -42,12 +42,12 @@ class Scheduler:
         """It starts once it is ready. Returns how many of its rows need not be computed."""
         self._waiting[request] = held = self._reusable(request)
         self._prefixes.hold(held)
-        return len(held) * BLOCK_ROWS
+        return len(held) * BLOCK_TOKENS
 
     def step(self) -> None:
         self._end_finished()
         rows = 0
-        while rows < PREFILL_ROWS and (prefill := self._prefill or self._start_next()):
+        while rows < PREFILL_TOKENS and (prefill := self._prefill or self._start_next()):
             self._continue(prefill)
             self._end_finished()
             if self._prefill:
@@ -59,7 +59,7 @@ class Scheduler:
 
     def _reusable(self, request: Request) -> list[bytes]:
         keys = self._prefixes.find(request.block_keys)
-        while keys and not self._decoder.can_start_at(request.prompt, len(keys) * BLOCK_ROWS):
+        while keys and not self._decoder.can_start_at(request.prompt, len(keys) * BLOCK_TOKENS):
             keys.pop()
         return keys
 
@@ -74,7 +74,7 @@ class Scheduler:
 
     def _chunks(self, request: Request) -> Generator[Prediction | None, None, None]:
         self._prefixes.restore(keys := self._reusable(request), slot=len(self._running))
-        reused = len(keys) * BLOCK_ROWS
+        reused = len(keys) * BLOCK_TOKENS
         penalty = request.settings.repetition_penalty
         yield from self._decoder.prefill_chunks(
             request.prompt, request.start(reused), penalty, reused

@@ -19,12 +19,12 @@ from mmexport.runtime.utils import Array
 
 
 @dataclass
-class Encoded:
+class TowerResult:
     rows: Tensor | None = None
     tower_seconds: float = 0  # waiting for the loop included
 
 
-class RowCache:
+class TowerCache:
     """Tower outputs by their media's content."""
 
     def __init__(self, nbytes: int) -> None:
@@ -51,33 +51,33 @@ class RowCache:
 
 
 class MediaEncoder:
-    """With `elsewhere`, which makes a runner for one caller, the tower runs in another process."""
+    """`remote_tower` makes each caller a runner for a tower in another process."""
 
     def __init__(
         self,
         tower: TowerRunner,
         loop: Loop,
         cache_bytes: int,
-        elsewhere: Callable[[], TowerRunner] | None = None,
+        remote_tower: Callable[[], TowerRunner] | None = None,
     ) -> None:
-        self._tower, self._loop, self._elsewhere = tower, loop, elsewhere
-        self._cache = RowCache(cache_bytes)
+        self._tower, self._loop, self._remote_tower = tower, loop, remote_tower
+        self._cache = TowerCache(cache_bytes)
         self._one_batch = threading.Lock()  # so that a decode step comes between any two
 
-    def encode(self, media: Sequence[PlannedMedia], ticket: Ticket, unread: int = 0) -> Encoded:
+    def encode(self, media: Sequence[PlannedMedia], ticket: Ticket, unread: int = 0) -> TowerResult:
         """The first `unread` rows will not be read, so items within them are skipped."""
         if unread >= sum(item.tokens for item in media):
-            return Encoded()
+            return TowerResult()
         self._tower.check_sizes(media)
         rows, start = self._loop.call(self._tower.new_rows, media), 0
-        encoded = Encoded(rows)
+        encoded = TowerResult(rows)
         for item in media:
             if start + item.tokens > unread:
                 self._fill(item, rows.rows(start, item.tokens), ticket, encoded)
             start += item.tokens
         return encoded
 
-    def _fill(self, item: PlannedMedia, rows: Tensor, ticket: Ticket, encoded: Encoded) -> None:
+    def _fill(self, item: PlannedMedia, rows: Tensor, ticket: Ticket, encoded: TowerResult) -> None:
         if isinstance(item, Precomputed):
             self._loop.call(rows.fill, item.rows)
         elif not self._cache.takes(rows):
@@ -90,16 +90,18 @@ class MediaEncoder:
                 else:
                     self._loop.call(rows.fill, known)
 
-    def _run(self, item: PlannedMedia, rows: Tensor, ticket: Ticket, encoded: Encoded) -> None:
-        tower = self._elsewhere() if self._elsewhere else self._tower
-        own = tower.new_rows([item]) if self._elsewhere else rows
+    def _run(self, item: PlannedMedia, rows: Tensor, ticket: Ticket, encoded: TowerResult) -> None:
+        tower = self._remote_tower() if self._remote_tower else self._tower
+        own = tower.new_rows([item]) if self._remote_tower else rows
         # A batch is no faster on a CPU, and would hold up every stream for as long.
-        is_slow = not self._elsewhere and self._loop.call(lambda: tower.runner.last_memory is HOST)
+        is_slow = not self._remote_tower and self._loop.call(
+            lambda: tower.runner.last_memory is HOST
+        )
         done = 0
         for inputs in item.tower_batches(1 if is_slow else tower.max_items):
             ticket.check()
             started = time.perf_counter()
-            if self._elsewhere:
+            if self._remote_tower:
                 done = tower.run(item, inputs, own, done)
             else:
                 with self._one_batch:

@@ -69,7 +69,7 @@ class Line:
         return fields
 
 
-def lines_of(file: Path) -> Iterator[Line]:
+def read_lines(file: Path) -> Iterator[Line]:
     """Those that are not blank."""
     with io.BufferedReader(io.FileIO(file), 1 << 20) as lines:
         if lines.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):

@@ -61,7 +61,7 @@ class RawPrompt:
 Conversation = Sequence[Turn] | RawPrompt
 
 
-class Prompter:
+class PromptBuilder:
     def __init__(self, manifest: Manifest, tokenizer: Tokenizer) -> None:
         self._manifest = manifest
         self._template = ChatTemplate(manifest.prompt, tokenizer, manifest.limits.max_context)
@@ -101,7 +101,7 @@ class Prompter:
         query_rows = len(ids) + np.flatnonzero(is_media[len(ids) :])
         merge_index[query_rows] = FIRST_QUERY_ROW - np.arange(len(query_rows))
         spans = [Span(item.grid, self._time_step(item)) for item in media] + self._query_spans
-        positions = lay_out(manifest.positions.rule, is_media, spans)
+        positions = position_ids(manifest.positions.rule, is_media, spans)
         return Prompt(token_ids, merge_index, positions, media)
 
     def _placed(self, raw: RawPrompt) -> list[Media]:
@@ -180,7 +180,7 @@ _RULES: dict[Rule, tuple[int, Callable[[Span], tuple[Array, int]]]] = {
 }
 
 
-def lay_out(rule: Rule, is_media: Array, spans: Sequence[Span]) -> Array:
+def position_ids(rule: Rule, is_media: Array, spans: Sequence[Span]) -> Array:
     """[axes, rows] positions of a prompt whose media rows are those of `spans`, in order."""
     axes, offsets_of = _RULES[rule]
     positions = np.empty((axes, len(is_media)), np.int64)

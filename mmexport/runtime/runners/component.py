@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mmexport.runtime.backends.base import Backend, Execution, LoadedStage, Memory, Tensor
+from mmexport.runtime.backends.base import Backend, ExecutionContext, LoadedStage, Memory, Tensor
 from mmexport.runtime.bundle.components import Component, Port, largest_shape, use_of
 from mmexport.runtime.bundle.contract import NEW_ROWS
 from mmexport.runtime.bundle.folder import Bundle
@@ -19,11 +19,11 @@ Buffers = Callable[[Backend, Port], Tensor]
 
 
 @dataclass
-class Leg:
+class DeviceSegment:
     """Consecutive stages on one device."""
 
     backend: Backend
-    executions: list[Execution] = field(default_factory=list)
+    contexts: list[ExecutionContext] = field(default_factory=list)
     tensors: dict[str, Tensor] = field(default_factory=dict)
     arrivals: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # (ours, another device's)
 
@@ -32,8 +32,8 @@ class Leg:
             ours.fill(theirs)
 
     def run(self) -> None:
-        for execution in self.executions:
-            execution.run()
+        for context in self.contexts:
+            context.run()
 
 
 class Binding:
@@ -42,37 +42,37 @@ class Binding:
     ) -> None:
         self._stages = stages
         self._buffers = buffers
-        self._executions = [loaded.program.open(profile, captured) for loaded in stages]
+        self._contexts = [loaded.session.open(profile, captured) for loaded in stages]
 
     def bind(
         self, sizes: Mapping[str, int], given: Mapping[str, Tensor], slots: Slots | None = None
     ) -> None:
         """Every port gets its tensor in `given` or `slots`, or else one of the buffers."""
         self.tensors = dict(given)  # each on the first device that uses it
-        self.legs: list[Leg] = []
+        self.segments: list[DeviceSegment] = []
         self._slots = slots
         self._new_rows: list[tuple[int, Tensor]] = []
         for index, loaded in enumerate(self._stages):
-            if not self.legs or self.legs[-1].backend is not loaded.backend:
-                self.legs.append(Leg(loaded.backend))
-            leg = self.legs[-1]
-            leg.tensors |= slots.tensors(index) if slots else {}
+            if not self.segments or self.segments[-1].backend is not loaded.backend:
+                self.segments.append(DeviceSegment(loaded.backend))
+            segment = self.segments[-1]
+            segment.tensors |= slots.tensors(index) if slots else {}
             for port in loaded.stage.inputs + loaded.stage.outputs:
-                if port.name not in leg.tensors:
-                    leg.tensors[port.name] = self._place(leg, port, sizes)
-                self.tensors.setdefault(port.name, leg.tensors[port.name])
+                if port.name not in segment.tensors:
+                    segment.tensors[port.name] = self._place(segment, port, sizes)
+                self.tensors.setdefault(port.name, segment.tensors[port.name])
                 if port.name.startswith(NEW_ROWS):
-                    self._new_rows.append((index, leg.tensors[port.name]))
-            self._executions[index].bind(leg.tensors)
-            leg.executions.append(self._executions[index])
+                    self._new_rows.append((index, segment.tensors[port.name]))
+            self._contexts[index].bind(segment.tensors)
+            segment.contexts.append(self._contexts[index])
 
     def run(self, inputs: Mapping[str, Array | Tensor | ArrayLike]) -> Mapping[str, Tensor]:
         """Returns every bound tensor by name. The next run overwrites them."""
         for name, values in inputs.items():
             self.tensors[name].fill(values)
-        for leg in self.legs:
-            leg.receive()
-            leg.run()
+        for segment in self.segments:
+            segment.receive()
+            segment.run()
         if self._new_rows:
             self.append_rows(inputs["past_lengths"])  # type: ignore[arg-type]
         return self.tensors
@@ -88,16 +88,16 @@ class Binding:
         names = [port.name for port in self._stages[index].stage.inputs]
         return {name: self.tensors[name].read() for name in names}
 
-    def _place(self, leg: Leg, port: Port, sizes: Mapping[str, int]) -> Tensor:
+    def _place(self, segment: DeviceSegment, port: Port, sizes: Mapping[str, int]) -> Tensor:
         if port.updates:
-            return leg.tensors[port.updates]
+            return segment.tensors[port.updates]
         known = self.tensors.get(port.name)
-        if known is not None and known.memory is leg.backend.memory:
+        if known is not None and known.memory is segment.backend.memory:
             return known
-        buffer = self._buffers(leg.backend, port)
+        buffer = self._buffers(segment.backend, port)
         tensor = buffer.front(known.shape if known else port.shape_at(sizes))
         if known is not None:
-            leg.arrivals.append((tensor, known))
+            segment.arrivals.append((tensor, known))
         return tensor
 
 
@@ -125,7 +125,7 @@ def _buffer(
     return buffers[key]
 
 
-class Runner:
+class ComponentRunner:
     def __init__(self, bundle: Bundle, component: Component, backends: Sequence[Backend]) -> None:
         """`backends` has one for each stage, or one for all of them."""
         self.component = component

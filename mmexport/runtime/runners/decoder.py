@@ -12,8 +12,8 @@ from mmexport.runtime.bundle.manifest import Manifest
 from mmexport.runtime.bundle.preprocessing import RotaryAngles
 from mmexport.runtime.errors import non_finite_error
 from mmexport.runtime.inputs.prompt import Prompt
-from mmexport.runtime.runners.component import Binding, Leg, Runner
-from mmexport.runtime.runners.kv_cache import Place, Slots
+from mmexport.runtime.runners.component import Binding, ComponentRunner, DeviceSegment
+from mmexport.runtime.runners.kv_cache import CacheLocation, Slots
 from mmexport.runtime.runners.prefill import expert_runs, run_chunks
 from mmexport.runtime.utils import Array
 
@@ -24,11 +24,11 @@ Mirrored = list[tuple[Tensor, Array]]
 _STEP_INPUTS = ("token_ids", "merge_index", "angles", "past_lengths")
 
 
-def _queue(leg: Leg, uploads: Mirrored, downloads: Mirrored) -> None:
-    memory = leg.backend.memory
+def _queue(segment: DeviceSegment, uploads: Mirrored, downloads: Mirrored) -> None:
+    memory = segment.backend.memory
     for tensor, mirror in uploads:
         memory.upload(tensor, mirror)
-    leg.run()
+    segment.run()
     for tensor, mirror in downloads:
         memory.download(mirror, tensor)
 
@@ -38,7 +38,7 @@ class DecodeStep:
 
     def __init__(
         self,
-        runner: Runner,
+        runner: ComponentRunner,
         profile: str,
         batch: int,
         slots: Slots,
@@ -50,40 +50,46 @@ class DecodeStep:
         self._memory = runner.last_memory
         self.inputs, self.results = self._mirrors(inputs), self._mirrors(RESULTS)
         self._works: list[Work] = [
-            partial(_queue, leg, self._on(leg, self.inputs), self._on(leg, self.results))
-            for leg in binding.legs
+            partial(
+                _queue, segment, self._on(segment, self.inputs), self._on(segment, self.results)
+            )
+            for segment in binding.segments
         ]
         self._launches: list[Work] | None = None
 
     def run(self) -> None:
         if self._launches is None:
             self._launches = self._capture()
-        for leg, launch in zip(self.binding.legs, self._launches, strict=True):
-            leg.receive()
+        for segment, launch in zip(self.binding.segments, self._launches, strict=True):
+            segment.receive()
             launch()
         self.binding.append_rows(self.inputs["past_lengths"])
         self._memory.synchronize()
 
     def _capture(self) -> list[Work]:
         """A first run does set-up that cannot be captured. Repeating a step changes nothing."""
-        legs, launches = self.binding.legs, []
-        capturable = [all(each.is_capturable() for each in leg.executions) for leg in legs]
+        segments, launches = self.binding.segments, []
+        capturable = [
+            all(each.is_capturable() for each in segment.contexts) for segment in segments
+        ]
         if not any(capturable):
             return self._works
-        for leg, work, is_capturable in zip(legs, self._works, capturable, strict=True):
-            leg.receive()
+        for segment, work, is_capturable in zip(segments, self._works, capturable, strict=True):
+            segment.receive()
             work()  # on every leg, since a later one writes its cache where an earlier one says
-            leg.backend.memory.synchronize()
-            launches.append(leg.backend.capture(work) if is_capturable else work)
+            segment.backend.memory.synchronize()
+            launches.append(segment.backend.capture(work) if is_capturable else work)
         return launches
 
     def _mirrors(self, names: Iterable[str]) -> dict[str, Array]:
         tensors = self.binding.tensors
         return {name: tensors[name].memory.mirror(tensors[name]) for name in names}
 
-    def _on(self, leg: Leg, mirrors: Mapping[str, Array]) -> Mirrored:
+    def _on(self, segment: DeviceSegment, mirrors: Mapping[str, Array]) -> Mirrored:
         pairs = ((self.binding.tensors[name], mirror) for name, mirror in mirrors.items())
-        return [(tensor, mirror) for tensor, mirror in pairs if tensor.memory is leg.backend.memory]
+        return [
+            (tensor, mirror) for tensor, mirror in pairs if tensor.memory is segment.backend.memory
+        ]
 
 
 @dataclass(frozen=True)
@@ -127,7 +133,10 @@ class DecoderRunner:
     last_binding: Binding
 
     def __init__(
-        self, manifest: Manifest, runner: Runner, media_runner: Runner | None = None
+        self,
+        manifest: Manifest,
+        runner: ComponentRunner,
+        media_runner: ComponentRunner | None = None,
     ) -> None:
         self.runner = runner
         self._media_runner = media_runner
@@ -191,7 +200,7 @@ class DecoderRunner:
         finally:
             self._unfinished.pop(slot, None)
         if (free := len(self._slots)) < slot:
-            self.cache.fill(free, 0, Place(self.cache, slot), len(prompt))
+            self.cache.fill(free, 0, CacheLocation(self.cache, slot), len(prompt))
             if not results[-1].all():
                 self.cache.wipe(slot)
         self.last_binding = self.runner.binding(PREFILL)
@@ -234,9 +243,9 @@ class DecoderRunner:
             self.cache.wipe(slot)
         if slot != last:
             self._penalties[slot].fill(self._penalties[last])
-            self.cache.fill(slot, 0, Place(self.cache, last), moved.length)
+            self.cache.fill(slot, 0, CacheLocation(self.cache, last), moved.length)
 
-    def _runs(self, prompt: Prompt, start: int) -> list[tuple[Runner, range]]:
+    def _runs(self, prompt: Prompt, start: int) -> list[tuple[ComponentRunner, range]]:
         """Attention is causal, so cutting a prompt where its weights change is exact."""
         if (other := self._media_runner) is None:
             return [(self.runner, range(start, len(prompt)))]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmexport.runtime.backends.base import Corner, LoadedStage, Tensor
+from mmexport.runtime.backends.base import LoadedStage, Offset, Tensor
 from mmexport.runtime.bundle.components import Range
 from mmexport.runtime.bundle.contract import CACHE_ROWS
 
@@ -39,18 +39,18 @@ class _StageCache:
         planes, batch, heads, rows, dim = new_rows.shape
         source = new_rows.front((planes, batch * heads, rows * dim))
         for index, length in enumerate(lengths):
-            destination = self.corner(first + index, length)
-            self._memory.copy_box(destination, Corner(source, index * heads, 0), heads, rows * dim)
+            destination = self.offset(first + index, length)
+            self._memory.copy_box(destination, Offset(source, index * heads, 0), heads, rows * dim)
 
-    def fill(self, slot: int, row: int, source: Corner, length: int) -> None:
-        self._memory.copy_box(self.corner(slot, row), source, self._heads, length * self._dim)
+    def fill(self, slot: int, row: int, source: Offset, length: int) -> None:
+        self._memory.copy_box(self.offset(slot, row), source, self._heads, length * self._dim)
 
     def wipe(self, slot: int) -> None:
         for index in range(len(self._ports)):
             self._memory.zero(self._whole[index][slot])
 
-    def corner(self, slot: int, row: int) -> Corner:
-        return Corner(self._planes, slot * self._heads, row * self._dim)
+    def offset(self, slot: int, row: int) -> Offset:
+        return Offset(self._planes, slot * self._heads, row * self._dim)
 
 
 @dataclass(frozen=True)
@@ -100,9 +100,9 @@ class KVCache:
         """Another on the same devices."""
         return KVCache(self._loaded, slots, Range(min=rows, opt=rows, max=rows))
 
-    def fill(self, slot: int, row: int, source: "Place", length: int) -> None:
+    def fill(self, slot: int, row: int, source: "CacheLocation", length: int) -> None:
         for ours, theirs in zip(self._stages, source.cache._stages, strict=True):
-            ours.fill(slot, row, theirs.corner(source.slot, source.row), length)
+            ours.fill(slot, row, theirs.offset(source.slot, source.row), length)
 
     def wipe(self, slot: int) -> None:
         """Stale rows are masked, but a masked NaN still leaks through attention."""
@@ -110,7 +110,7 @@ class KVCache:
             stage.wipe(slot)
 
 
-class Place(NamedTuple):
+class CacheLocation(NamedTuple):
     cache: KVCache
     slot: int
     row: int = 0

@@ -12,7 +12,7 @@ from mmexport.runtime.bundle.manifest import Manifest
 from mmexport.runtime.bundle.preprocessing import RotaryAngles
 from mmexport.runtime.errors import non_finite_error
 from mmexport.runtime.inputs.prompt import Prompt
-from mmexport.runtime.runners.component import Runner
+from mmexport.runtime.runners.component import ComponentRunner
 from mmexport.runtime.runners.kv_cache import KVCache
 from mmexport.runtime.utils import Array
 
@@ -36,7 +36,7 @@ def chunk_inputs(
 
 
 def run_chunks(
-    runner: Runner,
+    runner: ComponentRunner,
     prompt: Prompt,
     rows: range,
     angles: RotaryAngles,
@@ -65,7 +65,7 @@ def expert_runs(prompt: Prompt) -> list[tuple[bool, range]]:
 
 
 class StateRunner:
-    def __init__(self, runner: Runner, manifest: Manifest) -> None:
+    def __init__(self, runner: ComponentRunner, manifest: Manifest) -> None:
         self.runner = runner
         self.cache = runner.new_cache(1)
         self._angles = RotaryAngles(manifest.positions.rotary)

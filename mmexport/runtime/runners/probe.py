@@ -12,11 +12,11 @@ from safetensors.numpy import load_file, save
 from mmexport.runtime import __version__
 from mmexport.runtime.backends.base import Backend
 from mmexport.runtime.bundle.components import Component, use_of
-from mmexport.runtime.bundle.contract import DECODE, MARGIN
+from mmexport.runtime.bundle.contract import DECODE, ROUTING_MARGIN
 from mmexport.runtime.bundle.folder import Bundle
-from mmexport.runtime.disk_cache import Memo
+from mmexport.runtime.disk_cache import DiskCacheEntry
 from mmexport.runtime.errors import MMExportError
-from mmexport.runtime.runners.component import Binding, Runner, axis_sizes
+from mmexport.runtime.runners.component import Binding, ComponentRunner, axis_sizes
 from mmexport.runtime.runners.decoder import DecodeStep
 from mmexport.runtime.runners.kv_cache import KVCache
 from mmexport.runtime.runners.tolerances import (
@@ -34,7 +34,7 @@ _KERNEL_ALLOWANCE = 2  # torch's imitation of ONNX Runtime's integer kernels lea
 
 
 @dataclass(frozen=True)
-class Call:
+class ProbeCall:
     """The calls of a probe share one cache slot."""
 
     profile: str
@@ -44,7 +44,7 @@ class Call:
     between: dict[str, Array] = field(default_factory=dict)
 
 
-def save_probe(path: Path, calls: Sequence[Call]) -> None:
+def save_probe(path: Path, calls: Sequence[ProbeCall]) -> None:
     arrays = {
         f"{index}/{call.profile}/{part}/{name}": np.ascontiguousarray(values)
         for index, call in enumerate(calls)
@@ -54,19 +54,21 @@ def save_probe(path: Path, calls: Sequence[Call]) -> None:
     path.write_bytes(save(arrays))
 
 
-def load_probe(path: Path) -> list[Call]:
-    calls: dict[int, Call] = {}
+def load_probe(path: Path) -> list[ProbeCall]:
+    calls: dict[int, ProbeCall] = {}
     try:
         for key, array in load_file(path).items():
             index, profile, part, name = key.split("/")
-            call = calls.setdefault(int(index), Call(profile))
+            call = calls.setdefault(int(index), ProbeCall(profile))
             getattr(call, part)[name] = array.item() if part == "axes" else array
     except (SafetensorError, ValueError) as error:
         raise MMExportError(f"{path} is damaged ({error}): rebuild the bundle") from error
     return [calls[index] for index in sorted(calls)]
 
 
-def play(runner: Runner, calls: Sequence[Call], cache: KVCache | None = None) -> Iterator[Binding]:
+def run_probe(
+    runner: ComponentRunner, calls: Sequence[ProbeCall], cache: KVCache | None = None
+) -> Iterator[Binding]:
     """Yields each call once it has run, as a request would run it. A cache may be lent."""
     component = runner.component
     if cache is None and component.cache_ports:
@@ -94,25 +96,27 @@ def play(runner: Runner, calls: Sequence[Call], cache: KVCache | None = None) ->
             yield binding
 
 
-def outputs_of(runner: Runner, binding: Binding) -> dict[str, Array]:
+def outputs_of(runner: ComponentRunner, binding: Binding) -> dict[str, Array]:
     names = [port.name for port in runner.component.outputs if not port.is_cache]
     return {name: binding.tensors[name].read() for name in names}
 
 
-def tolerance_of(*runners: Runner) -> float:
+def tolerance_of(*runners: ComponentRunner) -> float:
     """For a result that passed through all of `runners`."""
     rounding_error = sum(runner.component.export.rounding_error for runner in runners)
     return tolerance_for(runners[-1].dtype.name, rounding_error, sum(map(_input_error, runners)))
 
 
-def _input_error(runner: Runner) -> float:
+def _input_error(runner: ComponentRunner) -> float:
     if (quantization := runner.component.export.quantization) is None:
         return 0
     rounds_all = runner.stages[0].backend.rounds_inputs
     return _KERNEL_ALLOWANCE * quantization.kernel_error if rounds_all else quantization.input_error
 
 
-def replay(runner: Runner, bundle: Bundle, subject: str, cache: KVCache | None = None) -> Check:
+def check_probe(
+    runner: ComponentRunner, bundle: Bundle, subject: str, cache: KVCache | None = None
+) -> Check:
     """A failure names the first call that differs, and the stage where that begins."""
     calls = [
         replace(call, profile=name)  # each profile has kernels of its own
@@ -121,7 +125,7 @@ def replay(runner: Runner, bundle: Bundle, subject: str, cache: KVCache | None =
     ]
     tolerance = tolerance_of(runner)
     worst, failure, played = 0.0, None, []
-    for call, binding in zip(calls, play(runner, calls, cache), strict=True):
+    for call, binding in zip(calls, run_probe(runner, calls, cache), strict=True):
         played.append(outputs := outputs_of(runner, binding))
         for name, error in output_errors(outputs, call.arrays).items():
             worst = max(worst, error)
@@ -142,7 +146,7 @@ def replay(runner: Runner, bundle: Bundle, subject: str, cache: KVCache | None =
 
 
 def _first_to_differ(
-    runner: Runner, binding: Binding, between: Mapping[str, Array], tolerance: float
+    runner: ComponentRunner, binding: Binding, between: Mapping[str, Array], tolerance: float
 ) -> int:
     for index, loaded in enumerate(runner.stages):
         for port in loaded.stage.outputs:
@@ -154,15 +158,15 @@ def _first_to_differ(
 
 
 def _is_near_tie(
-    played: Sequence[dict[str, Array]], calls: Sequence[Call], dtype: str, tolerance: float
+    played: Sequence[dict[str, Array]], calls: Sequence[ProbeCall], dtype: str, tolerance: float
 ) -> bool:
-    if MARGIN not in calls[0].arrays:
+    if ROUTING_MARGIN not in calls[0].arrays:
         return False
-    margins = np.concatenate([call.arrays[MARGIN][0] for call in calls])
+    margins = np.concatenate([call.arrays[ROUTING_MARGIN][0] for call in calls])
     return ties_explain(state_errors(played, calls), margins, dtype, tolerance)
 
 
-def state_errors(played: Sequence[dict[str, Array]], calls: Sequence[Call]) -> Array:
+def state_errors(played: Sequence[dict[str, Array]], calls: Sequence[ProbeCall]) -> Array:
     """The error of each row of a routed stage's calls."""
     errors = []
     for outputs, call in zip(played, calls, strict=True):
@@ -175,7 +179,7 @@ def output_errors(outputs: dict[str, Array], expected: dict[str, Array]) -> dict
     errors = {
         name: relative_error(actual, expected[name])
         for name, actual in outputs.items()
-        if name != MARGIN
+        if name != ROUTING_MARGIN
     }
     if (logits := expected.get("logits")) is not None:
         # Near-equal logits may swap places, so ids are judged by the logits that they point at.
@@ -191,11 +195,15 @@ def output_errors(outputs: dict[str, Array], expected: dict[str, Array]) -> dict
     return errors
 
 
-def prove(runner: Runner, bundle: Bundle, cache: KVCache | None = None) -> None:
+def require_probe(runner: ComponentRunner, bundle: Bundle, cache: KVCache | None = None) -> None:
     subject = f"{runner.component.name} probe"
     backends = [loaded.backend for loaded in runner.stages]
     check = cached_check(
-        bundle, runner.component, backends, subject, lambda: replay(runner, bundle, subject, cache)
+        bundle,
+        runner.component,
+        backends,
+        subject,
+        lambda: check_probe(runner, bundle, subject, cache),
     )
     if check.failed:
         raise MMExportError(
@@ -213,7 +221,7 @@ def cached_check(
     stages = backends[0].stages_of(component)
     small = [component.probe, *(stage.graph for stage in stages)]
     large = [component.weights, *(name for stage in stages for name in stage.files[1:])]
-    memo = Memo(
+    memo = DiskCacheEntry(
         "proofs",
         __version__,
         [backend.identity for backend in backends],

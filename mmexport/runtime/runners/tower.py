@@ -5,11 +5,11 @@ from functools import cached_property
 
 from mmexport.runtime.backends.base import HOST, Backend, Tensor
 from mmexport.runtime.bundle.components import Component, has_few_shapes, largest_sizes
-from mmexport.runtime.bundle.contract import PROFILE
+from mmexport.runtime.bundle.contract import ENCODE
 from mmexport.runtime.errors import MMExportError, non_finite_error
 from mmexport.runtime.media.processors.base import PlannedMedia, TowerInputs
 from mmexport.runtime.media.processors.registry import Precomputed
-from mmexport.runtime.runners.component import Runner, axis_sizes
+from mmexport.runtime.runners.component import ComponentRunner, axis_sizes
 
 
 def layer_rows(tower: Component, item: PlannedMedia, inputs: TowerInputs) -> int:
@@ -19,22 +19,24 @@ def layer_rows(tower: Component, item: PlannedMedia, inputs: TowerInputs) -> int
 
 
 class TowerRunner:
-    def __init__(self, component: Component, load: Callable[[], Runner], reader: Backend) -> None:
+    def __init__(
+        self, component: Component, load: Callable[[], ComponentRunner], reader: Backend
+    ) -> None:
         """The rows end up in the `reader`'s memory, which need not be the tower's."""
         self._reader = reader
         self._output = component.ports["media_rows"]
-        self._profile = component.profiles[PROFILE]
+        self._profile = component.profiles[ENCODE]
         self.max_items = self._profile["items"].max
         self._load = load
 
     @cached_property
-    def runner(self) -> Runner:
+    def runner(self) -> ComponentRunner:
         """Loaded on first use, since text and embeddings need no tower."""
         return self._load()
 
     def prepare(self) -> None:
         """Runs each of a few shapes once on a GPU, so that no request waits for its kernels."""
-        binding, memory = self.runner.binding(PROFILE), self.runner.last_memory
+        binding, memory = self.runner.binding(ENCODE), self.runner.last_memory
         if memory is not HOST and has_few_shapes(self._profile):
             for items in range(1, self.max_items + 1):
                 binding.bind(largest_sizes(self._profile) | {"items": items}, {})
@@ -80,7 +82,7 @@ class TowerRunner:
     ) -> int:
         """One batch of an item, of whose `rows` so many are `done`. Returns how many now are."""
         runner = self.runner
-        binding, sizes = runner.binding(PROFILE), item.axes | axis_sizes(runner.ports, inputs)
+        binding, sizes = runner.binding(ENCODE), item.axes | axis_sizes(runner.ports, inputs)
         binding.bind(sizes, {})
         tensors = binding.run(inputs)
         kept = rows.rows(done, min(sizes["items"] * item.item_tokens, item.tokens - done))

@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypedDict, cast
 
 from pydantic import Field, NonNegativeInt, ValidationError
 
-from mmexport.runtime.bundle.manifest import Sampling
+from mmexport.runtime.bundle.manifest import SamplingDefaults
 from mmexport.runtime.errors import MMExportError, first_problem
 from mmexport.runtime.inputs.json_requests import parse_object
 
@@ -56,7 +56,7 @@ class Settings(TypedDict, total=False):
     json_schema: Mapping[str, Any] | None
 
 
-class RequestSettings(Sampling):
+class SamplingParams(SamplingDefaults):
     """With those for which a checkpoint has no defaults."""
 
     presence_penalty: float = Field(0, ge=-2, le=2)
@@ -70,7 +70,7 @@ class RequestSettings(Sampling):
     json_schema: dict[str, Any] | None = None
 
 
-def override(defaults: Sampling, settings: Settings) -> RequestSettings:
+def resolve_params(defaults: SamplingDefaults, settings: Settings) -> SamplingParams:
     known = Settings.__annotations__
     if unknown := settings.keys() - known.keys():
         raise TypeError(f"unknown setting {min(unknown)!r}: the settings are {', '.join(known)}")
@@ -78,7 +78,7 @@ def override(defaults: Sampling, settings: Settings) -> RequestSettings:
     if isinstance(given.get("stop"), str):
         given["stop"] = [given["stop"]]
     try:
-        return RequestSettings.model_validate(dict(defaults) | given)
+        return SamplingParams.model_validate(dict(defaults) | given)
     except ValidationError as error:
         raise MMExportError(first_problem(error)) from error
 
@@ -89,7 +89,7 @@ def template_of(fields: Mapping[str, Any]) -> str | None:
     return name
 
 
-def settings_of(fields: Mapping[str, Any], defaults: Sampling) -> RequestSettings:
+def params_from_json(fields: Mapping[str, Any], defaults: SamplingDefaults) -> SamplingParams:
     """A field that would change the answer is applied or refused, and never ignored."""
     given = {_OWN_NAMES.get(k, k): v for k, v in fields.items() if v is not None}
     for name in given.keys() & _HARMLESS.keys():
@@ -117,7 +117,7 @@ def settings_of(fields: Mapping[str, Any], defaults: Sampling) -> RequestSetting
             given["seed"] = int(seed) % 2**64  # OpenAI's may be negative
     settings = {name: value for name, value in given.items() if name not in _NOT_SETTINGS}
     try:
-        return override(defaults, cast(Settings, settings))
+        return resolve_params(defaults, cast(Settings, settings))
     except TypeError as error:
         raise MMExportError(f"{error!s:.400}") from error
 

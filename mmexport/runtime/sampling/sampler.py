@@ -7,11 +7,11 @@ from typing import Protocol
 
 import numpy as np
 
-from mmexport.runtime.bundle.manifest import Sampling
+from mmexport.runtime.bundle.manifest import SamplingDefaults
 from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.runners.decoder import Prediction
 from mmexport.runtime.sampling.params import (
-    RequestSettings,
+    SamplingParams,
 )
 from mmexport.runtime.sampling.vocabulary import Vocabulary
 from mmexport.runtime.utils import Array
@@ -43,7 +43,7 @@ class _Adjusted:
         return logits if self._allowed is None else np.where(self._allowed, logits, -np.inf)
 
 
-def distribution(scores: Scores, sampling: Sampling) -> tuple[Array, Array]:
+def distribution(scores: Scores, sampling: SamplingDefaults) -> tuple[Array, Array]:
     """The tokens that may be drawn, likeliest first, and the running sum of their weights."""
     top_k = sampling.top_k
     if 0 < top_k <= len(scores.top_ids):
@@ -64,7 +64,7 @@ def distribution(scores: Scores, sampling: Sampling) -> tuple[Array, Array]:
 class Sampler:
     """Has its own generator, so that a seeded answer does not depend on other requests."""
 
-    def __init__(self, settings: RequestSettings, vocabulary: Vocabulary) -> None:
+    def __init__(self, settings: SamplingParams, vocabulary: Vocabulary) -> None:
         self._settings = settings
         self._generator = np.random.default_rng(settings.seed)
         self._offsets = defaultdict(float, settings.logit_bias or {})

@@ -13,11 +13,11 @@ from typing import Any
 from mmexport.runtime.bundle.manifest import Manifest
 from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.executor.admission import PREPARED_AHEAD, Ticket
-from mmexport.runtime.executor.executor import LoadedModel
-from mmexport.runtime.inputs.json_requests import Line, lines_of
+from mmexport.runtime.executor.executor import Executor
+from mmexport.runtime.inputs.json_requests import Line, read_lines
 from mmexport.runtime.inputs.messages import read_messages
 from mmexport.runtime.result import finish
-from mmexport.runtime.sampling.params import RequestSettings, settings_of, template_of
+from mmexport.runtime.sampling.params import SamplingParams, params_from_json, template_of
 from mmexport.runtime.utils import key_of, replacing
 
 ResultLine = dict[str, Any]
@@ -95,7 +95,7 @@ class OfflineBatch:
         requests: Path,
         output: Path,
         manifest: Manifest,
-        defaults: RequestSettings,
+        defaults: SamplingParams,
         template: str | None,
     ) -> None:
         if not requests.is_file():  # it is read twice
@@ -106,12 +106,12 @@ class OfflineBatch:
         rules = (manifest.media, manifest.prompt, defaults)
         settings = [each.model_dump_json(exclude_defaults=True) for each in rules]
         self._run_key = key_of(weights, settings, template)
-        keys = {line.number: self._key(line) for line in lines_of(requests)}
+        keys = {line.number: self._key(line) for line in read_lines(requests)}
         if not keys:
             raise MMExportError(f"{requests} holds no requests")
         self.total, self.results = len(keys), ResultFile(output, keys)
 
-    def run(self, model: LoadedModel, on_answer: Callable[[], object]) -> None:
+    def run(self, model: Executor, on_answer: Callable[[], object]) -> None:
         workers = model.manifest.limits.max_batch + PREPARED_AHEAD
         pending: dict[Future[ResultLine], Ticket] = {}
 
@@ -134,17 +134,17 @@ class OfflineBatch:
                     ticket.cancel()
 
     def _unanswered(self) -> Iterator[Line]:
-        return (line for line in lines_of(self._requests) if line.number not in self.results)
+        return (line for line in read_lines(self._requests) if line.number not in self.results)
 
     def _key(self, line: Line) -> str:
         return key_of(self._run_key, sha256(line.content).digest())[:16]
 
-    def _answer(self, model: LoadedModel, line: Line, ticket: Ticket) -> ResultLine:
+    def _answer(self, model: Executor, line: Line, ticket: Ticket) -> ResultLine:
         record: ResultLine = {"line": line.number}
         try:
             fields = line.request()
             record |= {name: fields[name] for name in ("id", "custom_id") if name in fields}
-            settings = settings_of(fields, self._defaults)
+            settings = params_from_json(fields, self._defaults)
             turns = read_messages(fields["messages"], line.file.parent)
             template = template_of(fields) or self._template
             record |= asdict(finish(model.answer(turns, settings, template, ticket=ticket)))

@@ -15,7 +15,7 @@ from mmexport.runtime.errors import (
     as_fault,
 )
 from mmexport.runtime.executor.admission import Ticket
-from mmexport.runtime.executor.executor import LoadedModel
+from mmexport.runtime.executor.executor import Executor
 from mmexport.runtime.result import Answer, Delta, Result, finish
 
 REQUESTS = "requests_total", "Requests, by how they ended"
@@ -58,7 +58,7 @@ def outcome_of(error: Exception) -> str:
 
 
 class Service:
-    def __init__(self, model: LoadedModel, metrics: Metrics) -> None:
+    def __init__(self, model: Executor, metrics: Metrics) -> None:
         self.model, self.metrics = model, metrics
 
     def gauges(self) -> dict[str, int]:

@@ -6,7 +6,7 @@ import pytest
 
 from mmexport import Pipeline
 from mmexport.export.engines import builder
-from mmexport.export.options import BuildOptions, WantedLimits
+from mmexport.export.options import BuildOptions, LimitOptions
 from mmexport.export.plan import stages
 from mmexport.export.rebuild import rebuild
 from mmexport.runtime.bundle.folder import Bundle
@@ -89,7 +89,7 @@ def test_stages_fit_a_builder_that_uses_the_gpu(
 
 
 def test_a_lone_request_gets_kernels_that_were_timed_for_it(folder, gpu, checkpoint):
-    built = build_for(TENSORRT, folder, limits=WantedLimits(2048, max_batch=16))
+    built = build_for(TENSORRT, folder, limits=LimitOptions(2048, max_batch=16))
     (stage,) = built.manifest.decoder.targets[TENSORRT]
     assert stage.engine.weights_bytes < 1.1 * built.manifest.decoder.dimensions.weights_bytes
     gpu.accept_engines_of(built)

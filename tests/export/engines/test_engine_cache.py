@@ -14,12 +14,12 @@ from mmexport import MMExportError
 from mmexport.export.build import build
 from mmexport.export.engines import builder
 from mmexport.export.engines import cache as engines_cache
-from mmexport.export.options import BuildOptions, WantedLimits
+from mmexport.export.options import BuildOptions, LimitOptions
 from mmexport.export.plan.limits import with_limits
 from mmexport.export.rebuild import rebuild
 from mmexport.export.verify.probes import check_probes
 from mmexport.runtime.backends.cuda import Gpu
-from mmexport.runtime.bundle.components import Export
+from mmexport.runtime.bundle.components import ExportInfo
 from mmexport.runtime.bundle.folder import Bundle
 from mmexport.runtime.bundle.manifest import Source
 from mmexport.runtime.disk_cache import digest_of
@@ -28,7 +28,7 @@ from mmexport.runtime.runners.tolerances import Verdict
 from tests.helpers.executions import RTX
 from tests.helpers.support import contents, copy_of, merge_shards
 
-OPTIONS = BuildOptions([RTX], Precision.FP16, WantedLimits(64))
+OPTIONS = BuildOptions([RTX], Precision.FP16, LimitOptions(64))
 WORK = ("writing", "tracing", "recording", "building")
 
 
@@ -69,8 +69,10 @@ def test_the_key_covers_all_that_an_engine_depends_on(folder, monkeypatch):
     manifest, decoder = built.manifest, built.manifest.decoder
     job = builder.EngineJob(built, RTX, decoder, decoder.targets[RTX][0])
     assert job.key == job.stage.engine.key  # wherever the bundle has moved to
-    other_weights = decoder.model_copy(update={"export": Export(digests={decoder.weights: "0"})})
-    wider = with_limits(manifest, WantedLimits(700, 4)).decoder.profiles
+    other_weights = decoder.model_copy(
+        update={"export": ExportInfo(digests={decoder.weights: "0"})}
+    )
+    wider = with_limits(manifest, LimitOptions(700, 4)).decoder.profiles
     keys = [
         job.key,
         replace(job, stage=decoder.targets[Target.CPU][0]).key,
@@ -100,7 +102,7 @@ def test_only_what_has_changed_is_made_again(checkpoint, tmp_path, cache, monkey
     assert work_done(build, *arguments, OPTIONS) == []
     assert contents(output) == before
     assert all("checked before" in c.detail for c in rebuild(output, None, OPTIONS, print)[1][2:])
-    longer = replace(OPTIONS, limits=WantedLimits(64, max_batch=3))
+    longer = replace(OPTIONS, limits=LimitOptions(64, max_batch=3))
     assert work_done(build, *arguments, longer) == [first[-1]]
     assert work_done(build, *arguments, OPTIONS) == []  # from the cache, since the bundle lost it
 

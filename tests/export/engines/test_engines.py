@@ -11,7 +11,7 @@ from mmexport import Pipeline
 from mmexport.diagnostics.summary import describe
 from mmexport.export.build import build
 from mmexport.export.engines import builder
-from mmexport.export.options import BuildOptions, WantedLimits
+from mmexport.export.options import BuildOptions, LimitOptions
 from mmexport.export.plan.targets import named_targets, settle_precision, with_defaults
 from mmexport.export.rebuild import rebuild
 from mmexport.runtime.backends.cuda import Gpu
@@ -34,7 +34,7 @@ def engine_of(component):
 
 
 def rebuilt_with_context(bundle, context):
-    return rebuild(bundle.folder, None, BuildOptions([RTX], limits=WantedLimits(context)), print)[0]
+    return rebuild(bundle.folder, None, BuildOptions([RTX], limits=LimitOptions(context)), print)[0]
 
 
 def build_tower(bundle):
@@ -76,7 +76,7 @@ def test_at_real_widths_weights_are_stored_once_and_prefill_copies_little(
 ):
     monkeypatch.setenv("TRT_CACHE_PATH", str(tmp_path / "cache"))
     source = Source(model=str(published.write(model, tmp_path / "checkpoint", layers)))
-    options = BuildOptions([RTX], precision, WantedLimits())
+    options = BuildOptions([RTX], precision, LimitOptions())
     built, _ = build(source, tmp_path / "bundle", options, print)
     for component in built.manifest.components:
         engine = engine_of(component)

@@ -11,7 +11,7 @@ import pytest
 from mmexport.export.engines.builder import is_attention_fused
 from mmexport.export.lowering.editing import Editor, find_best_by_groups
 from mmexport.export.lowering.tensorrt import look_up_words
-from mmexport.export.options import WantedLimits
+from mmexport.export.options import LimitOptions
 from mmexport.export.plan.limits import with_limits
 from mmexport.runtime.bundle.memory_estimate import estimated_needs
 from tests.helpers.families import FAMILIES
@@ -55,7 +55,7 @@ def test_the_estimate_counts_a_window_for_each_answer_of_a_batch(built):
     _, heads, _, dim = manifest.decoder.cache_ports[0].shape
 
     def activations(batch):
-        wider = with_limits(manifest, WantedLimits(2048, batch))
+        wider = with_limits(manifest, LimitOptions(2048, batch))
         return estimated_needs(wider, wider.decoder, RTX, "native", [range(3)])["activations"]
 
     assert activations(64) - activations(32) == 32 * 2 * heads * 2048 * dim * 2

@@ -8,10 +8,10 @@ import onnxruntime
 import pytest
 
 from mmexport.export.build import build
-from mmexport.export.options import BuildOptions, WantedLimits, WantedQuantization
+from mmexport.export.options import BuildOptions, LimitOptions, QuantizationOptions
 from mmexport.export.plan.targets import settle_precision
 from mmexport.export.rebuild import rebuild
-from mmexport.runtime.backends.selection import Chosen
+from mmexport.runtime.backends.selection import SelectedBackends
 from mmexport.runtime.bundle.manifest import Source
 from mmexport.runtime.enums import Precision, Scheme, Target
 from mmexport.runtime.errors import MMExportError
@@ -31,7 +31,7 @@ from tests.helpers.running import (
 )
 
 CUDA = Target.CUDA
-ON_GPU = Chosen(CUDA, CUDA, (0,))
+ON_GPU = SelectedBackends(CUDA, CUDA, (0,))
 
 
 @pytest.fixture
@@ -69,7 +69,7 @@ def test_a_quantised_bundle_can_be_bf16(quantized, checkpoint, tmp_path):
 
 
 def test_quantising_keeps_a_checkpoints_bf16(checkpoint, tmp_path):
-    options = BuildOptions([CUDA], quantization=WantedQuantization(Scheme.INT8), only_tower=True)
+    options = BuildOptions([CUDA], quantization=QuantizationOptions(Scheme.INT8), only_tower=True)
     built, _ = build(Source(model=str(checkpoint("qwen2_vl"))), tmp_path / "new", options, print)
     assert built.manifest.precision == Precision.BF16
 
@@ -148,8 +148,8 @@ def test_a_build_that_could_only_be_slower_than_fp16_is_refused_before_any_work(
     checkpoint, samples, gpu_with, tmp_path, family, changes, version, message
 ):
     source, said, changes = Source(model=str(checkpoint(family))), [], dict(changes)
-    wanted = WantedQuantization(changes.pop("scheme", Scheme.INT8), calibration=samples(family))
-    limits = WantedLimits(max_batch=1 if family == "ming_image" else 5)
+    wanted = QuantizationOptions(changes.pop("scheme", Scheme.INT8), calibration=samples(family))
+    limits = LimitOptions(max_batch=1 if family == "ming_image" else 5)
     options = BuildOptions([CUDA], Precision.FP16, limits, quantization=wanted)
     if version:
         gpu_with(version)

@@ -12,7 +12,7 @@ from mmexport.export.verify.probes import check_probes
 from mmexport.runtime.backends.selection import Placement
 from mmexport.runtime.bundle.folder import Bundle
 from mmexport.runtime.enums import Target
-from mmexport.runtime.executor.executor import LoadedModel
+from mmexport.runtime.executor.executor import Executor
 from mmexport.runtime.inputs.messages import read_messages
 from mmexport.runtime.runners.probe import load_probe, save_probe
 from mmexport.runtime.runners.tolerances import Verdict, ties_explain
@@ -28,9 +28,7 @@ def folder(bundle, tmp_path):
 
 
 def states(bundle, target, messages):
-    return LoadedModel(bundle, Placement.on(CpuCheckBackend(target))).encode(
-        read_messages(messages)
-    )
+    return Executor(bundle, Placement.on(CpuCheckBackend(target))).encode(read_messages(messages))
 
 
 def test_the_cpu_graph_has_one_routed_op_for_each_layer_of_experts(bundle):

@@ -83,9 +83,12 @@ def test_the_window_grows_with_the_context_in_use(load, checkpoint, request):
     model = load("qwen2_vl", PRIMITIVE)
     decoder, calls = model.decoder, request.getfixturevalue("stand_in_gpu").device.calls
     for length, windows in ((126, [128] * 3 + [256] * 2), (600, [704] * 5), (20, [128] * 5)):
-        messages = ask("~" * (length - len(model.prompter(read_messages(ask(""))))))
+        messages = ask("~" * (length - len(model.prompt_builder(read_messages(ask(""))))))
         expected = source_model.answer(checkpoint("qwen2_vl"), messages, 6, eos_token_id=None)
-        logits, seen = [decoder.prefill(model.prompter(read_messages(messages)), None).logits()], []
+        logits, seen = (
+            [decoder.prefill(model.prompt_builder(read_messages(messages)), None).logits()],
+            [],
+        )
         calls.clear()
         for token in expected.token_ids[:-1]:
             logits.append(decoder.decode([token])[0].logits())
@@ -99,7 +102,7 @@ def test_the_window_grows_with_the_context_in_use(load, checkpoint, request):
 def test_rows_past_the_window_are_never_read(load):
     model = load("qwen2_vl", PRIMITIVE._replace(where="cpu"))
     decoder = model.decoder
-    decoder.prefill(model.prompter(read_messages(ask("Say."))), None)
+    decoder.prefill(model.prompt_builder(read_messages(ask("Say."))), None)
     for stage in range(2):
         for name, tensor in decoder.cache.slots(0, 1, 1).tensors(stage).items():
             if name != "cache_rows":

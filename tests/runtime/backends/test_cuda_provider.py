@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from mmexport.export.build import build
-from mmexport.export.options import BuildOptions, WantedLimits, WantedQuantization
+from mmexport.export.options import BuildOptions, LimitOptions, QuantizationOptions
 from mmexport.runtime.bundle.folder import Bundle
 from mmexport.runtime.bundle.manifest import Source
 from mmexport.runtime.bundle.memory_estimate import needs_of
@@ -42,8 +42,8 @@ def wide(once):
 
     def make(folder):
         source = checkpoints.qwen2_vl(folder / "source", text, vision, max_pixels=16384 * 28 * 28)
-        wanted = WantedQuantization(Scheme.INT8, tower=Scheme.NONE)
-        limits = WantedLimits(18432, max_batch=8)
+        wanted = QuantizationOptions(Scheme.INT8, tower=Scheme.NONE)
+        limits = LimitOptions(18432, max_batch=8)
         options = BuildOptions([Target.CUDA], Precision.FP16, limits, quantization=wanted)
         build(Source(model=str(source)), folder / "bundle", options, print)
 

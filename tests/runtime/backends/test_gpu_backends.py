@@ -55,7 +55,7 @@ def test_rows_and_cache_stay_on_the_device(built, load, stand_in_gpu, execution)
     model.prepare()
     steps = []
     for text in ("", "~" * 600):
-        prompt = model.prompter(read_messages(ask(text, CAT)))
+        prompt = model.prompt_builder(read_messages(ask(text, CAT)))
         moved, _ = traffic(lambda p=prompt: model.decoder.prefill(p, model.tower.encode(p.media)))
         assert moved[cudaMemcpyKind.cudaMemcpyDeviceToHost] < 600  # 64 candidates and two flags
         steps.append(traffic(lambda: model.decoder.decode([5])))
@@ -223,7 +223,7 @@ def test_a_failed_probe_names_the_stage(variant, tmp_path, request, layer, stage
 
 def test_each_batch_size_is_captured_once_and_then_only_launched(built, load, stand_in_gpu):
     model, calls = load("qwen2_vl", RTX), stand_in_gpu.device.calls
-    prompt, captures = model.prompter(read_messages(ask("Say."))), []
+    prompt, captures = model.prompt_builder(read_messages(ask("Say."))), []
     for batch in (1, 2, 3, 2, 1):
         while len(model.decoder._slots) < batch:
             model.decoder.prefill(prompt, None)

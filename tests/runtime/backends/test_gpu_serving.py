@@ -13,7 +13,7 @@ from mmexport import MMExportError, Pipeline, Tower
 from mmexport.runtime.backends import tensorrt
 from mmexport.runtime.backends.cuda import Cuda
 from mmexport.runtime.backends.cuda_memory import CudaMemory
-from mmexport.runtime.backends.tensorrt import TensorRTExecution
+from mmexport.runtime.backends.tensorrt import TensorRTContext
 from mmexport.runtime.enums import Target
 from mmexport.runtime.serving.openai.app import create_app
 from tests.helpers import source_model
@@ -109,7 +109,7 @@ def test_a_leg_that_cannot_be_captured_still_runs_before_a_later_ones_warm_up(
 ):
     model = load("qwen2_vl", RTX._replace(variant="staged"))
     assert len({stage.backend for stage in model.decoder.runner.stages}) == 2
-    monkeypatch.setattr(TensorRTExecution, "is_capturable", lambda self: self._stage.first_layer)
+    monkeypatch.setattr(TensorRTContext, "is_capturable", lambda self: self._stage.first_layer)
     conversations = ask("Say."), with_length(model, 600)
     for messages in conversations:
         model.decoder.prefill(prompt_of(model, messages), None)

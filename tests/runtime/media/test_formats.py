@@ -14,7 +14,7 @@ from PIL import Image
 from mmexport import MMExportError
 from mmexport.runtime import utils
 from mmexport.runtime.bundle.preprocessing import Pixels
-from mmexport.runtime.inputs.json_requests import lines_of
+from mmexport.runtime.inputs.json_requests import read_lines
 from mmexport.runtime.media.io import video as io_video
 from mmexport.runtime.media.io import video_index
 from mmexport.runtime.media.io.image import load_image
@@ -177,4 +177,4 @@ def test_a_video_that_was_cut_short_says_so(tmp_path, monkeypatch):
 def test_a_utf_16_request_file_is_named(tmp_path):
     (path := tmp_path / "in.jsonl").write_text("[]\n[]", encoding="utf-16")
     with pytest.raises(MMExportError, match="is UTF-16: save it as UTF-8"):
-        list(lines_of(path))
+        list(read_lines(path))

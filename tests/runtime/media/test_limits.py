@@ -91,7 +91,7 @@ def test_a_live_recordings_ends_tell_its_length(tmp_path):
 def test_a_line_that_is_too_long_costs_only_itself(tmp_path, monkeypatch):
     monkeypatch.setattr(json_requests, "LONGEST_LINE", 100)
     (path := tmp_path / "in").write_text(f"{json.dumps(ask('a' * 999))}\n{json.dumps(ask('b'))}")
-    long, short = json_requests.lines_of(path)
+    long, short = json_requests.read_lines(path)
     with pytest.raises(MMExportError, match="over 100 bytes"):
         long.request()
     assert (short.number, short.request()) == (2, {"messages": ask("b")})

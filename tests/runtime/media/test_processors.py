@@ -12,7 +12,7 @@ from transformers import Idefics3ImageProcessorPil, Qwen2VLImageProcessorPil
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 from transformers.vision_utils import get_vision_window_index
 
-from mmexport.export.options import WantedLimits
+from mmexport.export.options import LimitOptions
 from mmexport.export.plan.limits import _capped_media, _settle
 from mmexport.graphs.families.idefics3 import LAYOUT
 from mmexport.runtime.bundle.preprocessing import (
@@ -24,7 +24,7 @@ from mmexport.runtime.bundle.preprocessing import (
     Tiles,
 )
 from mmexport.runtime.errors import MMExportError
-from mmexport.runtime.inputs.prompt import lay_out
+from mmexport.runtime.inputs.prompt import position_ids
 from mmexport.runtime.media.processors import patches, tiles
 from mmexport.runtime.media.processors.base import Span
 from mmexport.runtime.media.processors.patches import window_inputs
@@ -134,7 +134,7 @@ def test_windows_equal_transformers(rows, columns, window):
 def test_grid_positions_table():
     """Two text rows, a 2 x 3 image, one text row, a 2 x 1 image, one text row."""
     is_media = np.array([0, 0, 1, 1, 1, 1, 1, 1, 0, 1, 1, 0], bool)
-    assert lay_out("grid", is_media, [Span((1, 2, 3)), Span((1, 2, 1))]).tolist() == [
+    assert position_ids("grid", is_media, [Span((1, 2, 3)), Span((1, 2, 1))]).tolist() == [
         [0, 1, 2, 2, 2, 2, 2, 2, 5, 6, 6, 8],
         [0, 1, 2, 2, 2, 3, 3, 3, 5, 6, 7, 8],
         [0, 1, 2, 3, 4, 2, 3, 4, 5, 6, 6, 8],
@@ -144,7 +144,7 @@ def test_grid_positions_table():
 def test_timed_grid_positions_table():
     """One text row, three steps of 1 x 2 that lie 2.5 apart, one text row."""
     is_media = np.array([0, 1, 1, 1, 1, 1, 1, 0], bool)
-    assert lay_out("grid", is_media, [Span((3, 1, 2), time_step=2.5)]).tolist() == [
+    assert position_ids("grid", is_media, [Span((3, 1, 2), time_step=2.5)]).tolist() == [
         [0, 1, 1, 3, 3, 6, 6, 7],
         [0, 1, 1, 1, 1, 1, 1, 7],
         [0, 1, 2, 1, 2, 1, 2, 7],
@@ -154,13 +154,15 @@ def test_timed_grid_positions_table():
 def test_shared_positions_table():
     """One text row, four patches between their markers, two text rows."""
     is_media = np.array([0, 1, 1, 1, 1, 1, 1, 0, 0], bool)
-    assert lay_out("shared", is_media, [Span((1, 1, 6))]).tolist() == [[0, 1, 2, 2, 2, 2, 3, 4, 5]]
+    assert position_ids("shared", is_media, [Span((1, 1, 6))]).tolist() == [
+        [0, 1, 2, 2, 2, 2, 3, 4, 5]
+    ]
 
 
 def test_centred_positions_table():
     """A 1 x 5 block, which reaches below zero, one text row, a 3 x 2 block, one text row."""
     is_media = np.array([1, 1, 1, 1, 1, 0, 1, 1, 1, 1, 1, 1, 0], bool)
-    assert lay_out("centred", is_media, [Span((1, 1, 5)), Span((1, 3, 2))]).tolist() == [
+    assert position_ids("centred", is_media, [Span((1, 1, 5)), Span((1, 3, 2))]).tolist() == [
         [0, 0, 0, 0, 0, 1, 2, 2, 2, 2, 2, 2, 3],
         [0, 0, 0, 0, 0, 1, 1, 1, 2, 2, 3, 3, 3],
         [-2, -1, 0, 1, 2, 1, 2, 3, 2, 3, 2, 3, 3],
@@ -177,19 +179,19 @@ def test_angles_lose_whole_turns_and_nothing_else():
     ("asked", "tokens"), [(None, 1088), (64, 64), (319, 64), (320, 320), (700, 640), (9999, 1088)]
 )
 def test_max_image_tokens_limits_tiles(asked, tokens):
-    limits, spec = settle(WantedLimits(max_image_tokens=asked), tile_spec(), 8192)
+    limits, spec = settle(LimitOptions(max_image_tokens=asked), tile_spec(), 8192)
     assert (
         limits.max_image_tokens == plan_image(spec, Image.new("RGB", (900, 900))).tokens == tokens
     )
 
 
 def test_max_image_tokens_limits_the_area():
-    _, spec = settle(WantedLimits(max_image_tokens=100), patch_spec(), 32768)
+    _, spec = settle(LimitOptions(max_image_tokens=100), patch_spec(), 32768)
     assert plan_image(spec, Image.new("RGB", (4000, 3000))).grid == (1, 8, 11)
 
 
 def test_the_default_context_holds_the_largest_image():
-    limits, spec = settle(WantedLimits(), patch_spec(), 32768)
+    limits, spec = settle(LimitOptions(), patch_spec(), 32768)
     assert spec == patch_spec()
     assert (limits.max_image_tokens, limits.max_context) == (16384, 18432)
 
@@ -197,9 +199,9 @@ def test_the_default_context_holds_the_largest_image():
 @pytest.mark.parametrize(
     ("wanted", "message"),
     [
-        (WantedLimits(max_image_tokens=63), "one tile takes 64"),
-        (WantedLimits(max_context=8), "16 to 8,192"),
-        (WantedLimits(max_context=8193), "16 to 8,192"),
+        (LimitOptions(max_image_tokens=63), "one tile takes 64"),
+        (LimitOptions(max_context=8), "16 to 8,192"),
+        (LimitOptions(max_context=8193), "16 to 8,192"),
     ],
 )
 def test_impossible_limits_are_refused(wanted, message):
@@ -209,5 +211,5 @@ def test_impossible_limits_are_refused(wanted, message):
 
 @pytest.mark.parametrize("size", [(400, 300), (300, 200), (30, 90)])
 def test_small_images_respect_the_limit_too(size):
-    _, spec = settle(WantedLimits(max_image_tokens=256), patch_spec(min_pixels=200704), 32768)
+    _, spec = settle(LimitOptions(max_image_tokens=256), patch_spec(min_pixels=200704), 32768)
     assert plan_image(spec, Image.new("RGB", size)).tokens <= 256

@@ -5,11 +5,11 @@ import shutil
 
 import pytest
 
-from mmexport.runtime.backends.selection import Chosen
+from mmexport.runtime.backends.selection import SelectedBackends
 from mmexport.runtime.enums import Target
 from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.executor.executor import load_model
-from mmexport.runtime.sampling.params import override
+from mmexport.runtime.sampling.params import resolve_params
 from mmexport.runtime.serving.batch import OfflineBatch
 from tests.helpers import source_model
 from tests.helpers.support import CAT, ask, error_of, mmexport, photo
@@ -23,11 +23,11 @@ def records(path):
 def run(bundle, tmp_path):
     """Returns how many requests it answered."""
     built = bundle("qwen2_vl")
-    model = load_model(built, Chosen(Target.CPU, Target.CPU, (0,)))
+    model = load_model(built, SelectedBackends(Target.CPU, Target.CPU, (0,)))
 
     def get(lines, stop_after=None, tokens=4):
         (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, lines)))
-        answered, defaults = [], override(built.manifest.sampling, {"max_new_tokens": tokens})
+        answered, defaults = [], resolve_params(built.manifest.sampling, {"max_new_tokens": tokens})
 
         def count():
             answered.append(1)

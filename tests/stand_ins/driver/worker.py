@@ -13,10 +13,10 @@ from mmexport.runtime.backends.selection import Backends, Placement
 from mmexport.runtime.bundle.folder import Bundle
 from mmexport.runtime.enums import Target
 from mmexport.runtime.errors import MMExportError
-from mmexport.runtime.executor.executor import LoadedModel
+from mmexport.runtime.executor.executor import Executor
 from mmexport.runtime.inputs.messages import read_messages
-from mmexport.runtime.runners.component import Runner
-from mmexport.runtime.runners.probe import load_probe, play
+from mmexport.runtime.runners.component import ComponentRunner
+from mmexport.runtime.runners.probe import load_probe, run_probe
 from tests.stand_ins.cuda_runtime import CudaDriver, Device
 from tests.stand_ins.driver.bindings import Bindings
 
@@ -38,32 +38,32 @@ def record_placement(report):
     onnxruntime.InferenceSession = session
 
 
-def run_probe(bundle, component, backend, report):
+def log_probe(bundle, component, backend, report):
     """The probe's first call, when it runs a second time."""
-    runner = Runner(bundle, component, [backend])
-    binding = next(play(runner, load_probe(bundle.file(component.probe))))
+    runner = ComponentRunner(bundle, component, [backend])
+    binding = next(run_probe(runner, load_probe(bundle.file(component.probe))))
     with CUDA.logged(report[component.name]):
-        for leg in binding.legs:
+        for leg in binding.segments:
             leg.run()
 
 
 def run_decoder(bundle, backend, report):
     """Every step is prepared as in a server. Then come a full batch of prompts, and one step."""
-    model = LoadedModel(bundle, Placement.on(backend))
+    model = Executor(bundle, Placement.on(backend))
     decoder, batch = model.decoder, bundle.manifest.limits.max_batch
     with CUDA.logged(report["prepare"]):
         decoder.prepare()
     with CUDA.logged(report["prompts"]):
         for text in ["~" * 400, *[""] * (batch - 1)]:
             turns = read_messages([{"role": "user", "content": text}])
-            decoder.prefill(model.prompter(turns), None)
+            decoder.prefill(model.prompt_builder(turns), None)
     with CUDA.logged(report["step"]):
         decoder.decode([5] * batch)
 
 
 def run_images(bundle, backend, report, tokens):
     """The bytes of activations that a Qwen2-VL tower holds after each image."""
-    binding, held = Runner(bundle, bundle.manifest.tower, [backend]).binding("encode"), 0
+    binding, held = ComponentRunner(bundle, bundle.manifest.tower, [backend]).binding("encode"), 0
     for each in tokens:
         binding.bind({"items": 1, "patches": 4 * each, "tokens": each}, {})
         before = CUDA.held.value
@@ -83,7 +83,7 @@ def run(folder, capability=89, capacity=1 << 36, tokens=(), only=None):
             run_images(bundle, backend, report, tokens)
         for component in () if tokens else bundle.manifest.components:
             if only in (None, component.name):
-                run_probe(bundle, component, backend, report)
+                log_probe(bundle, component, backend, report)
         if bundle.manifest.writes_text and only in (None, "decoder") and not tokens:
             run_decoder(bundle, backend, report)
     except MMExportError as error:

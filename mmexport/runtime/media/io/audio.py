@@ -11,7 +11,7 @@ import numpy as np
 from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.media.io.sources import (
     MOST_AUDIO_HOURS,
-    Encoded,
+    MediaSource,
     decoded_frames,
     ends_of,
     label_of,
@@ -29,7 +29,7 @@ _END_BYTES = 4 << 20
 
 @dataclass(frozen=True, eq=False)
 class Recording:
-    source: Encoded | Array  # an array is mono fp32
+    source: MediaSource | Array  # an array is mono fp32
     label: str
     rate: int | None = None  # of an array; by default the model's
 
@@ -90,7 +90,7 @@ def load_audio(source: object, where: str, rate: object = None) -> Recording:
     return Recording(encoded, label)
 
 
-def _seconds_by_stamps(source: Encoded) -> float:
+def _seconds_by_stamps(source: MediaSource) -> float:
     """Up to just past the limit. What cannot seek gives 0, and is measured as it is decoded."""
     seconds, most = 0.0, MOST_AUDIO_HOURS * 3600
     with suppress(MMExportError), open_stream(source, "audio", "") as stream:

@@ -13,7 +13,7 @@ from mmexport.runtime.bundle.preprocessing import (
     Kind,
 )
 from mmexport.runtime.errors import MMExportError
-from mmexport.runtime.media.io.sources import Encoded, label_of, locate, unreadable
+from mmexport.runtime.media.io.sources import MediaSource, label_of, locate, unreadable
 from mmexport.runtime.utils import Array, replacing
 
 ROWS = "media_embeds"
@@ -60,7 +60,7 @@ def load_embeddings(source: object, kind: Kind, where: str) -> list[Embedded]:
         raise unreadable(label, error) from error
 
 
-def _read(source: Encoded) -> dict[str, Array]:
+def _read(source: MediaSource) -> dict[str, Array]:
     return load(source) if isinstance(source, bytes) else load_file(source)
 
 

@@ -10,7 +10,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from mmexport.runtime.errors import MMExportError, install_hint
 from mmexport.runtime.media.io.sources import (
     MOST_PIXELS,
-    Encoded,
+    MediaSource,
     file_of,
     label_of,
     locate,
@@ -76,7 +76,7 @@ def load_image(source: object, where: str) -> Image.Image:
     return UnreadImage(source, where).read()
 
 
-def _located(source: object) -> Image.Image | Encoded:
+def _located(source: object) -> Image.Image | MediaSource:
     if isinstance(source, Image.Image):
         return source
     if not isinstance(source, np.ndarray):

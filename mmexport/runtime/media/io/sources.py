@@ -25,7 +25,7 @@ MOST_FRAMES = 500_000  # in a file: over four hours at 30 a second
 MOST_COUNTED_FRAMES = 120_000  # in a file that can only be counted, which then takes a second
 MOST_AUDIO_HOURS = 24
 
-Encoded = Path | bytes
+MediaSource = Path | bytes
 
 
 _OPTIONS: dict[str, Any] = {
@@ -45,7 +45,7 @@ def lift_pillows_limit() -> None:
     warnings.simplefilter("error", Image.DecompressionBombWarning)
 
 
-def locate(source: object, other_forms: str) -> Encoded:
+def locate(source: object, other_forms: str) -> MediaSource:
     """Raises OSError or ValueError, for the caller to add what it was reading."""
     if isinstance(source, bytes | bytearray | memoryview):
         return bytes(source)
@@ -62,11 +62,11 @@ def locate(source: object, other_forms: str) -> Encoded:
     raise ValueError(f"got {type(source).__name__}, not a path, bytes, {other_forms}")
 
 
-def file_of(source: Encoded) -> IO[bytes]:
+def file_of(source: MediaSource) -> IO[bytes]:
     return io.BytesIO(source) if isinstance(source, bytes) else source.open("rb")
 
 
-def ends_of(source: Encoded, size: int) -> bytes:
+def ends_of(source: MediaSource, size: int) -> bytes:
     """The first and the last `size` bytes, joined. All of a source that is no longer than that."""
     with file_of(source) as file:
         head = file.read(size)
@@ -89,7 +89,7 @@ def unreadable(label: str, error: Exception) -> MMExportError:
 
 
 @contextmanager
-def open_stream(source: Encoded, kind: Literal["video", "audio"], label: str) -> Iterator[Any]:
+def open_stream(source: MediaSource, kind: Literal["video", "audio"], label: str) -> Iterator[Any]:
     """The file's main stream of that kind. Errors while decoding it name the file too."""
     try:
         # A file object, since FFmpeg would read `:` in a path as a protocol.

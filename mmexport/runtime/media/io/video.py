@@ -17,7 +17,7 @@ from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.media.io.image import load_image, pixels_of
 from mmexport.runtime.media.io.sources import (
     MAX_DAMAGED_SHARE,
-    Encoded,
+    MediaSource,
     label_of,
     locate,
     open_stream,
@@ -59,7 +59,7 @@ class Video(ABC):
 
 
 class VideoFile(Video):
-    def __init__(self, source: Encoded, label: str, choice: FrameChoice) -> None:
+    def __init__(self, source: MediaSource, label: str, choice: FrameChoice) -> None:
         self._source, self._label, self.choice = source, label, choice
         self._opened = partial(open_stream, source, "video", label)
         with self._opened() as stream:

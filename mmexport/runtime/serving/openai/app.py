@@ -13,7 +13,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from mmexport.runtime.errors import CancelledError, MMExportError
-from mmexport.runtime.executor.executor import LoadedModel
+from mmexport.runtime.executor.executor import Executor
 from mmexport.runtime.serving.openai.audio import transcribe
 from mmexport.runtime.serving.openai.chat import complete
 from mmexport.runtime.serving.openai.http import Guards, json_response, refuse
@@ -62,7 +62,7 @@ class PrometheusMetrics:
         self._histograms[histogram].observe(seconds)
 
 
-def create_app(model: LoadedModel, name: str, api_key: str | None, max_body: int) -> FastAPI:
+def create_app(model: Executor, name: str, api_key: str | None, max_body: int) -> FastAPI:
     service = Service(model, measured := PrometheusMetrics())
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "mmexport"}
     card["max_model_len"] = model.manifest.limits.max_context

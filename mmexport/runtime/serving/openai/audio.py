@@ -12,7 +12,7 @@ from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.executor.admission import Ticket
 from mmexport.runtime.inputs.messages import INLINE, read_messages, single_question
 from mmexport.runtime.result import Answer, Delta, Result
-from mmexport.runtime.sampling.params import settings_of, template_of
+from mmexport.runtime.sampling.params import params_from_json, template_of
 from mmexport.runtime.serving.openai.http import Event, Reply, json_response
 from mmexport.runtime.serving.service import Service
 
@@ -32,7 +32,7 @@ async def transcribe(service: Service, translates: bool, request: Request) -> Re
         spoken = language or fields.get("language", "unknown")
         streams = str(fields.get("stream")).lower() in ("true", "1")
         others = {name: value for name, value in fields.items() if name not in _HINTS}
-        settings = settings_of(others, model.manifest.sampling)
+        settings = params_from_json(others, model.manifest.sampling)
 
     def ask(ticket: Ticket) -> Answer:
         turns = read_messages(single_question(None, [{"audio": audio}]), INLINE)

@@ -13,7 +13,7 @@ from mmexport.runtime.executor.admission import Ticket
 from mmexport.runtime.inputs.json_requests import parse_object
 from mmexport.runtime.inputs.messages import INLINE, read_messages
 from mmexport.runtime.result import Answer, Delta, Logprob, Result
-from mmexport.runtime.sampling.params import settings_of, template_of
+from mmexport.runtime.sampling.params import params_from_json, template_of
 from mmexport.runtime.sampling.vocabulary import Vocabulary
 from mmexport.runtime.serving.openai.http import Event, Reply, json_response
 from mmexport.runtime.serving.service import Service
@@ -23,7 +23,7 @@ async def complete(service: Service, name: str, request: Request) -> Response:
     model = service.model
     with service.counting_refusals():
         fields = parse_object(await request.body(), "the body")
-        settings, template = settings_of(fields, model.manifest.sampling), template_of(fields)
+        settings, template = params_from_json(fields, model.manifest.sampling), template_of(fields)
         streams, options = fields.get("stream") or False, fields.get("stream_options") or {}
         if not isinstance(streams, bool) or not isinstance(options, dict):
             raise MMExportError("stream must be true or false, and stream_options an object")

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as triton
 
-from mmexport.runtime.backends.selection import choose, place
+from mmexport.runtime.backends.selection import place, select_backends
 from mmexport.runtime.bundle.folder import Bundle
 from mmexport.runtime.errors import MMExportError, ModelFault
 from mmexport.runtime.executor.admission import Ticket
-from mmexport.runtime.executor.executor import LoadedModel
+from mmexport.runtime.executor.executor import Executor
 from mmexport.runtime.media.io.sources import lift_pillows_limit
 from mmexport.runtime.options import Capacity, Wishes
 from mmexport.runtime.serving.service import (
@@ -87,7 +87,7 @@ class _ToTritonsLog(logging.Handler):
         (triton.Logger.log_info if is_routine else triton.Logger.log_warn)(self.format(record))
 
 
-def _load(folder: Path, args: Mapping[str, str]) -> LoadedModel:
+def _load(folder: Path, args: Mapping[str, str]) -> Executor:
     given = json.loads(args["model_config"]).get("parameters", {})
     parameters = {name: each["string_value"] for name, each in given.items()}
     devices = None
@@ -97,15 +97,15 @@ def _load(folder: Path, args: Mapping[str, str]) -> LoadedModel:
     target, tower, decoder = map(parameters.get, BACKEND_PARAMETERS)
     wishes = Wishes(target, tower, decoder, devices)
     capacity = Capacity.of(**{name: parameters.get(name) for name in Capacity.model_fields})
-    bundle, elsewhere = Bundle.open(folder / BUNDLE), None
+    bundle, remote_tower = Bundle.open(folder / BUNDLE), None
     if native := Contents.model_validate_json((folder / CONTENTS_FILE).read_bytes()).native_tower:
         name, version = args["model_name"] + TOWER_SUFFIX, int(args["model_version"])
-        elsewhere = NativeTower(bundle, native, name, version).runner
-    chosen = choose(bundle, wishes, tower=not elsewhere)
+        remote_tower = NativeTower(bundle, native, name, version).runner
+    chosen = select_backends(bundle, wishes, tower=not remote_tower)
     placement = place(bundle.manifest, chosen.tower, chosen.decoder, chosen.devices)
-    model = LoadedModel(bundle, placement, True, capacity, elsewhere)
-    model.preload(tower=not elsewhere)
-    model.prepare(tower=not elsewhere)
+    model = Executor(bundle, placement, True, capacity, remote_tower)
+    model.preload(tower=not remote_tower)
+    model.prepare(tower=not remote_tower)
     return model
 
 

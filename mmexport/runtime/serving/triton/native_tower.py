@@ -7,22 +7,29 @@ from typing import Any
 
 import triton_python_backend_utils as triton
 
-from mmexport.runtime.backends.base import HOST, Backend, Execution, Program, Tensor, host_view
-from mmexport.runtime.backends.dlpack import Shared, borrow
+from mmexport.runtime.backends.base import (
+    HOST,
+    Backend,
+    ExecutionContext,
+    Session,
+    Tensor,
+    host_view,
+)
+from mmexport.runtime.backends.dlpack import DLPackTensor, borrow
 from mmexport.runtime.bundle.components import Component, Stage
 from mmexport.runtime.bundle.folder import Bundle
 from mmexport.runtime.enums import Target
 from mmexport.runtime.errors import ModelFault
-from mmexport.runtime.runners.component import Runner
-from mmexport.runtime.runners.probe import replay
+from mmexport.runtime.runners.component import ComponentRunner
+from mmexport.runtime.runners.probe import check_probe
 from mmexport.runtime.runners.tower import TowerRunner
 
 
-class _Call(Program, Execution):
+class _Call(Session, ExecutionContext):
     def __init__(self, stage: Stage, model: str, version: int) -> None:
         self._stage, self._model, self._version = stage, model, version
 
-    def open(self, profile: str, captured: bool) -> Execution:
+    def open(self, profile: str, captured: bool) -> ExecutionContext:
         return self
 
     def bind(self, tensors: Mapping[str, Tensor]) -> None:
@@ -47,7 +54,7 @@ class _Call(Program, Execution):
 
 def _sent(name: str, tensor: Tensor) -> Any:
     if tensor.dtype.name == "bfloat16":  # which Triton takes from no numpy array
-        capsule = Shared(tensor).__dlpack__()
+        capsule = DLPackTensor(tensor).__dlpack__()
         # Triton renames it in a way that numpy's destructor does not know, and then frees it.
         ctypes.pythonapi.PyCapsule_SetDestructor(ctypes.py_object(capsule), None)
         return triton.Tensor.from_dlpack(name, capsule)
@@ -68,16 +75,16 @@ class NativeTower(Backend):
     def stages_of(self, component: Component) -> tuple[Stage, ...]:
         return component.targets[self._target]
 
-    def load(self, bundle: Bundle, component: Component, stage: Stage) -> Program:
+    def load(self, bundle: Bundle, component: Component, stage: Stage) -> Session:
         return _Call(stage, self._model, self._version)
 
     def runner(self) -> TowerRunner:
         """The first replays the probe, since Triton allows no call while a model loads."""
         tower = self._bundle.manifest.tower
-        runner = Runner(self._bundle, tower, [self])
+        runner = ComponentRunner(self._bundle, tower, [self])
         with self._proving:
             if not self._is_proven:
-                if (check := replay(runner, self._bundle, "tower probe")).failed:
+                if (check := check_probe(runner, self._bundle, "tower probe")).failed:
                     raise ModelFault(f"the model {self._model} gives wrong results: {check}")
                 self._is_proven = True
         return TowerRunner(tower, lambda: runner, self)

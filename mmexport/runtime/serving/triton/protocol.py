@@ -14,7 +14,7 @@ from mmexport.runtime.inputs.messages import INLINE, Turn, read_messages, read_p
 from mmexport.runtime.inputs.prompt import Conversation, RawPrompt
 from mmexport.runtime.media.processors.registry import Media
 from mmexport.runtime.result import Delta, Logprob
-from mmexport.runtime.sampling.params import settings_of, template_of
+from mmexport.runtime.sampling.params import params_from_json, template_of
 from mmexport.runtime.serving.service import Service
 from mmexport.runtime.serving.triton.schema import EXTRA_OUTPUTS, STATES, SWITCHES
 from mmexport.runtime.utils import Array
@@ -45,7 +45,7 @@ def answer(
     if streams and echoes:
         raise MMExportError("a stream cannot repeat the prompt: set exclude_input_in_output")
     wanted = [port for port in EXTRA_OUTPUTS if on.get(f"return_{port.name}")]
-    settings = settings_of(fields, model.manifest.sampling)
+    settings = params_from_json(fields, model.manifest.sampling)
     if settings.logprobs is None and any("logprob" in port.name for port in wanted):
         settings = settings.model_copy(update={"logprobs": 0})
     conversation = _conversation(inputs)
