@@ -10,7 +10,6 @@ from mmexport.export.finalize import lower_stages
 from mmexport.export.plan.stages import StagePlan
 from mmexport.runtime.bundle.components import Range
 from mmexport.runtime.bundle.folder import Bundle
-from mmexport.runtime.bundle.preprocessing import Square
 from mmexport.runtime.enums import Target
 from tests.helpers import published
 
@@ -23,7 +22,6 @@ def quartered(profile, image):
     if "patches" in profile and "bands" not in profile:
         most["patches"] = most["tokens"] * profile["patches"].min
     if "bands" in profile:
-        assert isinstance(image, Square)
         most |= {"bands": image.side // 4, **image.axes_of(image.side // 4)}
     return {
         axis: Range(min=min(each.min, most[axis]), opt=min(each.opt, most[axis]), max=most[axis])

@@ -17,7 +17,7 @@ from mmexport.diagnostics.roofline import peak_memory, resident_bytes
 from mmexport.export.portable.source_model import read_source
 from mmexport.runtime.bundle.manifest import Source
 from mmexport.runtime.inputs.messages import read_messages
-from mmexport.runtime.media.processors.registry import plan_media
+from mmexport.runtime.media.processors.registry import Processors
 from tests.helpers import published
 from tests.helpers.support import CAT, ask, photo, speech
 
@@ -62,7 +62,7 @@ def specs_of(model, scratch):
 
 def ours(specs, part):
     """Returns the count of values, which both sides must agree on."""
-    (item,) = plan_media(specs, read_messages(ask("", part))[0].media, 1, CONTEXT)
+    (item,) = Processors(specs).plan(read_messages(ask("", part))[0].media, 1, CONTEXT)
     return sum(next(iter(inputs.values())).size for inputs in item.tower_batches(1))
 
 
@@ -80,7 +80,7 @@ def image_case(model, path, scratch):
 
 def video_case(specs, path):
     """transformers is given our frames and our size, since its own would not fit the context."""
-    (item,) = plan_media(specs, read_messages(ask("", {"video": path}))[0].media, 1, CONTEXT)
+    (item,) = Processors(specs).plan(read_messages(ask("", {"video": path}))[0].media, 1, CONTEXT)
     size = {"shortest_edge": 3136, "longest_edge": int(1.02 * np.prod(item.resized_size))}
     processor = transformers.Qwen2VLVideoProcessor(size=size)
 

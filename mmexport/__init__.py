@@ -6,7 +6,7 @@ from mmexport.runtime import __version__ as __version__
 from mmexport.runtime.errors import MMExportError, QueueFullError
 
 if TYPE_CHECKING:
-    from mmexport.runtime.pipeline import Logprob, Pipeline, Result, Segment
+    from mmexport.runtime.pipeline import Pipeline
     from mmexport.runtime.tower import Tower, TowerOutput
 
 __all__ = [

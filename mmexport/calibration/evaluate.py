@@ -15,7 +15,7 @@ from mmexport.runtime.errors import non_finite_error
 from mmexport.runtime.executor.executor import Executor
 from mmexport.runtime.inputs.prompt import Prompt
 from mmexport.runtime.media.processors.base import PlannedMedia
-from mmexport.runtime.media.processors.registry import plan_media
+from mmexport.runtime.media.processors.registry import Processors
 from mmexport.runtime.runners.decoder import DecoderRunner, Prediction
 from mmexport.runtime.utils import Array
 
@@ -33,8 +33,8 @@ def prepare(model: Executor, sample: Sample) -> tuple[Sequence[PlannedMedia], Pr
             prompt = model.prompt_builder(turns)
             return prompt.media, prompt
         items = [item for turn in turns for item in turn.media]
-        return plan_media(
-            manifest.media, items, manifest.row_width, manifest.limits.max_context
+        return Processors(manifest.media).plan(
+            items, manifest.row_width, manifest.limits.max_context
         ), None
 
 

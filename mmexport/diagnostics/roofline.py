@@ -16,8 +16,8 @@ import psutil
 from mmexport.runtime.backends.base import HOST, Memory
 from mmexport.runtime.backends.cuda import Cuda
 from mmexport.runtime.bundle.components import Component
+from mmexport.runtime.bundle.contract import ENCODE
 from mmexport.runtime.bundle.manifest import Manifest
-from mmexport.runtime.bundle.preprocessing import Patches
 from mmexport.runtime.inputs.prompt import Prompt
 from mmexport.runtime.runners.tower import layer_rows
 from mmexport.runtime.utils import usable_cores
@@ -39,8 +39,8 @@ def bytes_per_token(manifest: Manifest, context: int) -> int:
 
 def tower_flops(manifest: Manifest, prompt: Prompt) -> float:
     """Of its layers. Attention within windows is next to nothing, and is left out."""
-    tower, image, total = manifest.tower, manifest.media.image, 0.0
-    sides, has_windows = tower.dimensions, isinstance(image, Patches) and image.window
+    tower, total = manifest.tower, 0.0
+    sides, has_windows = tower.dimensions, "windows" in tower.profiles[ENCODE]
     for item in prompt.media:
         for inputs in item.tower_batches(1):
             rows = layer_rows(tower, item, inputs)

@@ -2,12 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
-import numpy as np
-from PIL import Image
-
 from mmexport.runtime.bundle.preprocessing import MediaSpecs
 from mmexport.runtime.inputs.messages import Messages, single_question
-from mmexport.runtime.utils import Array
+from mmexport.runtime.media.processors.audio import sample_audio
+from mmexport.runtime.media.processors.image_ops import sample_image
 
 PROMPT = "Describe this image in detail."
 
@@ -24,16 +22,3 @@ def request_or_sample(
         return single_question(PROMPT, media or [{"image": sample_image()}], system)
     samples = sample_audio(specs.audio.sampling_rate)
     return single_question(specs.audio.transcribe, media or [{"audio": samples}], system)
-
-
-def sample_image(size: tuple[int, int] = (512, 512)) -> Image.Image:
-    """Smooth random colour, the same every time."""
-    colours = np.random.default_rng(0).integers(0, 256, (12, 12, 3), np.uint8)
-    return Image.fromarray(colours).resize(size)
-
-
-def sample_audio(rate: int, seconds: int = 5) -> Array:
-    """A rising tone in noise, the same every time."""
-    times = np.arange(seconds * rate) / rate
-    noise = np.random.default_rng(0).normal(0, 0.02, len(times))
-    return np.asarray(0.3 * np.sin(2 * np.pi * 300 * times**2) + noise, np.float32)

@@ -15,14 +15,13 @@ from mmexport.runtime.backends.cuda_memory import CudaMemory
 from mmexport.runtime.backends.dlpack import DLPackTensor, borrow
 from mmexport.runtime.backends.selection import select_backends
 from mmexport.runtime.bundle.folder import Bundle
-from mmexport.runtime.bundle.preprocessing import Grid, Patches, Square, Tiles
+from mmexport.runtime.bundle.preprocessing import Grid
 from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.executor.executor import load_model
 from mmexport.runtime.inputs.messages import read_parts
 from mmexport.runtime.media.io.embeddings import Embedded
 from mmexport.runtime.media.processors.base import PlannedMedia, TowerInputs
-from mmexport.runtime.media.processors.registry import plan_media
-from mmexport.runtime.media.processors.tensor_inputs import plan_preprocessed
+from mmexport.runtime.media.processors.registry import Processors
 from mmexport.runtime.options import Wishes
 from mmexport.runtime.utils import Array
 
@@ -84,7 +83,7 @@ class Tower:
         wishes = Wishes(tower=backend, devices=None if device is None else [device])
         chosen = select_backends(opened, wishes, decoder=False)
         self._chosen = replace(chosen, devices=chosen.devices[:1])  # that of the caller's stream
-        self._manifest = opened.manifest
+        self._manifest, self._processors = opened.manifest, Processors(opened.manifest.media)
         self._runner = load_model(opened, self._chosen).tower
         self._memory = self._runner.runner.last_memory
         self._lock = threading.Lock()
@@ -107,15 +106,19 @@ class Tower:
         runs, order = batched(media)
         with self._lock, self._on(stream):
             rows = self._runner.encode(runs)
-        outputs = _cut(
-            rows, [(media[index].tokens, self._grid_of(media[index])) for index in order]
-        )
+        grids = [self._processors.by_kind[item.kind].output_grid(item) for item in media]
+        outputs = _cut(rows, [(media[index].tokens, grids[index]) for index in order])
         return [output for _, output in sorted(zip(order, outputs, strict=True))]
 
     def _encode_tensor(self, tensor: Any, grid_thw: Any, stream: Any) -> list[TowerOutput]:
         with self._lock, self._on(stream):
             values = borrow(tensor, self._memory)
-            runs, items = plan_preprocessed(self._manifest.media, values, grid_thw)
+            if values.dtype.name not in ("float64", "float32", "float16", "bfloat16"):
+                raise MMExportError(
+                    f"the tensor is {values.dtype}: preprocessed values are floating-point, and "
+                    "images go in a list"
+                )
+            runs, items = self._processors.tower.plan_tensor(values, grid_thw)
             return _cut(self._runner.encode(runs), items)
 
     def _plan(self, sources: Sequence[object]) -> list[PlannedMedia]:
@@ -129,17 +132,8 @@ class Tower:
                     )
                 # One at a time: the limits on a conversation do not apply.
                 context = manifest.limits.max_context
-                media += plan_media(manifest.media, [item], manifest.row_width, context)
+                media += self._processors.plan([item], manifest.row_width, context)
         return media
-
-    def _grid_of(self, item: PlannedMedia) -> Grid:
-        image = self._manifest.media.image
-        if isinstance(image, Patches):
-            steps, rows, columns = item.grid
-            return steps, rows * image.merge_size, columns * image.merge_size
-        if isinstance(image, Tiles):
-            return 1, max(item.tile_grid[0], 1), max(item.tile_grid[1], 1)
-        return (1, image.side, image.side) if isinstance(image, Square) else item.grid
 
     def _on(self, stream: Any) -> AbstractContextManager[None]:
         if stream is None:

@@ -34,10 +34,10 @@ from mmexport.runtime.backends.selection import Placement, place
 from mmexport.runtime.bundle.components import Component, ExportInfo, Quality
 from mmexport.runtime.bundle.folder import Bundle
 from mmexport.runtime.bundle.manifest import Manifest
-from mmexport.runtime.bundle.preprocessing import Patches
 from mmexport.runtime.enums import Precision, Scheme
 from mmexport.runtime.errors import ShortageError
 from mmexport.runtime.executor.executor import Executor
+from mmexport.runtime.media.processors.registry import Processors
 from mmexport.runtime.utils import key_of
 
 MOST_IMAGE_TOKENS = 1280
@@ -182,8 +182,9 @@ class Calibration:
         """Memory would follow the largest photo. The built-in one must also fit the context."""
         if self._wanted.calibration is None:
             return with_images_within(manifest, min(manifest.limits.max_context // 4, 256))
-        is_whole = isinstance(manifest.media.image, Patches)  # tiles pass one at a time
-        return with_images_within(manifest, MOST_IMAGE_TOKENS) if is_whole else manifest
+        if (image := Processors(manifest.media).image) and image.splits_images:
+            return manifest
+        return with_images_within(manifest, MOST_IMAGE_TOKENS)
 
     def _read_samples(self) -> tuple[list[Sample], list[Sample]]:
         wanted, specs = self._wanted, self._manifest.media

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 
-from mmexport.export.sample_request import sample_audio, sample_image
 from mmexport.graphs.torch_backend import Modules, TorchBackend
 from mmexport.runtime.bundle.components import Component
 from mmexport.runtime.bundle.contract import (
@@ -18,13 +17,10 @@ from mmexport.runtime.bundle.contract import (
 )
 from mmexport.runtime.bundle.folder import Bundle
 from mmexport.runtime.bundle.manifest import Manifest
-from mmexport.runtime.bundle.preprocessing import MediaSpecs, Patches, RotaryAngles, Square, Tiles
+from mmexport.runtime.bundle.preprocessing import RotaryAngles
 from mmexport.runtime.enums import Precision
 from mmexport.runtime.errors import non_finite_error
-from mmexport.runtime.media.io.audio import Recording
-from mmexport.runtime.media.processors.audio import WindowedAudio
-from mmexport.runtime.media.processors.base import PlannedMedia
-from mmexport.runtime.media.processors.registry import plan_image
+from mmexport.runtime.media.processors.registry import Processors
 from mmexport.runtime.runners.component import ComponentRunner
 from mmexport.runtime.runners.probe import (
     ProbeCall,
@@ -42,31 +38,6 @@ _CHUNKS = ((0, 7), (7, 4), (11, 1))
 # Two sequences, since a near tie in an early row disturbs all of its own.
 _ROUTED_CHUNKS = ((0, 5), (5, 4), (0, 8))
 _MEDIA_ROWS = 3
-
-
-def tower_calls(manifest: Manifest) -> list[ProbeCall]:
-    """One item, as small as the tower takes."""
-    item = _small_item(manifest.ceilings.media)
-    inputs, axes = next(item.tower_batches(1)), item.axes
-    if isinstance(image := manifest.media.image, Square):
-        inputs, axes = {"pixels": inputs["pixels"][:, :, :1]}, image.axes_of(1)
-    return [ProbeCall(ENCODE, inputs, axes)]
-
-
-def _small_item(media: MediaSpecs) -> PlannedMedia:
-    spec, size = media.image, (512, 512)
-    if spec is None:
-        assert media.audio is not None
-        recording = Recording(sample_audio(media.audio.sampling_rate), "the probe")
-        return WindowedAudio(media.audio, recording, max_context=1000)
-    if isinstance(spec, Tiles):
-        spec, size = spec.model_copy(update={"split": False}), (spec.tile_size, spec.tile_size)
-    if isinstance(spec, Patches):
-        # Where there are windows, a second one. It must fit the tower's smallest profile.
-        columns, rows = (spec.window + 1, 2) if spec.window and spec.window < 6 else (4, 3)
-        size = (columns * spec.token_edge, rows * spec.token_edge)
-        spec = spec.model_copy(update={"min_pixels": 1, "max_pixels": size[0] * size[1]})
-    return plan_image(spec, sample_image(size))
 
 
 def decoder_calls(manifest: Manifest, component: Component, tower_rows: Array) -> list[ProbeCall]:
@@ -112,7 +83,7 @@ def record_probe(
     """
     manifest = bundle.manifest
     if component.name == manifest.tower.name:
-        calls = tower_calls(manifest)
+        calls = [ProbeCall(ENCODE, *Processors(manifest.ceilings.media).tower.probe_inputs())]
     else:
         tower_rows = load_probe(bundle.file(manifest.tower.probe))[0].arrays["media_rows"][0]
         calls = decoder_calls(manifest, component, tower_rows)

@@ -15,7 +15,7 @@ from mmexport.runtime.inputs.chat_template import load_tokenizer
 from mmexport.runtime.inputs.messages import Turn
 from mmexport.runtime.inputs.prompt import Prompt, PromptBuilder
 from mmexport.runtime.media.processors.base import PlannedMedia
-from mmexport.runtime.media.processors.registry import plan_media
+from mmexport.runtime.media.processors.registry import Processors
 from mmexport.runtime.runners.decoder import Prediction
 from mmexport.runtime.runners.probe import tolerance_of
 from mmexport.runtime.runners.tolerances import (
@@ -48,7 +48,7 @@ def compare(
         media, new_tokens = prompt.media, min(max_new_tokens, context - len(prompt))
     else:
         items = [item for turn in turns for item in turn.media]
-        media = plan_media(manifest.media, items, manifest.row_width, context)
+        media = Processors(manifest.media).plan(items, manifest.row_width, context)
     expected = Reference(source, manifest).trace(turns, new_tokens)
     yield _check_tower_input(media, expected, is_audio=manifest.media.audio is not None)
     if prompt is not None:

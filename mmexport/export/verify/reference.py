@@ -17,17 +17,15 @@ from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
 
 from mmexport.export.checkpoint.hub import locate, locate_adapter
 from mmexport.export.checkpoint.lora import read_adapter
+from mmexport.graphs.families import FAMILIES
 from mmexport.graphs.torch_backend import torch_dtype
 from mmexport.runtime.bundle.manifest import Manifest, Source
-from mmexport.runtime.bundle.preprocessing import Patches, Tiles
 from mmexport.runtime.enums import Precision
 from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.inputs.messages import Turn
 from mmexport.runtime.media.io.audio import Recording
-from mmexport.runtime.media.processors.registry import Media
+from mmexport.runtime.media.processors.registry import Media, Processors
 from mmexport.runtime.utils import Array
-
-FAMILIES = ("idefics3", "qwen2_vl", "qwen2_5_vl", "glm_asr")  # that transformers loads as they are
 
 
 @dataclass(frozen=True)
@@ -94,7 +92,7 @@ class Reference:
         on_gpu: bool = False,
         for_timing: bool = False,
     ) -> None:
-        if manifest.family not in FAMILIES:
+        if not any(each.IN_TRANSFORMERS for each in FAMILIES if manifest.family == each.ID):
             raise MMExportError(
                 f"transformers cannot load {manifest.family} checkpoints, so there is nothing to "
                 "compare with: verify without --against replays the probes"
@@ -119,8 +117,8 @@ class Reference:
             adapted = _with_adapter(model, source.lora)
             self.model = adapted.merge_and_unload() if for_timing else adapted.get_base_model()
         self.model.to("cuda" if on_gpu else "cpu")
-        if isinstance(image := manifest.media.image, Tiles | Patches):
-            _apply_image_limit(self._processor.image_processor, image)
+        if image := Processors(manifest.media).image:
+            image.cap_source(self._processor.image_processor)
         self._manifest = manifest
 
     def trace(self, turns: Sequence[Turn], max_new_tokens: int) -> Trace:
@@ -217,14 +215,3 @@ def without_video(processor_class: Any) -> Any:
     kept = [name for name in processor_class.get_attributes() if name != "video_processor"]
     overrides = {"get_attributes": classmethod(lambda _: kept)}
     return type(processor_class.__name__, (processor_class,), overrides)
-
-
-def _apply_image_limit(image_processor: Any, image: Tiles | Patches) -> None:
-    """Lowers the processor's own settings as `--max-image-tokens` lowered the bundle's."""
-    size = image_processor.size
-    if isinstance(image, Tiles):
-        image_processor.do_image_splitting &= image.split
-        size.longest_edge = min(size.longest_edge, image.longest_edge)
-    else:
-        size.longest_edge = min(size.longest_edge, image.max_pixels)
-        size.shortest_edge = min(size.shortest_edge, image.min_pixels)

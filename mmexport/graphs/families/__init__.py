@@ -18,7 +18,9 @@ from mmexport.runtime.errors import MMExportError
 
 
 class Family(Protocol):
-    NAME: str
+    ID: str  # a manifest's `family`
+    NAME: str  # for messages
+    IN_TRANSFORMERS: bool  # it loads the checkpoint as it is, so `verify --against` can compare
 
     def recognises(self, config: Json) -> bool:
         """May raise instead, to refuse a close relative by name."""

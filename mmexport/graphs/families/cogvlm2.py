@@ -17,7 +17,8 @@ from mmexport.graphs.towers.eva import VisionConfig
 from mmexport.runtime.bundle.preprocessing import Positions, Rotary
 from mmexport.runtime.errors import MMExportError
 
-NAME = "CogVLM2"
+ID, NAME = "cogvlm2", "CogVLM2"
+IN_TRANSFORMERS = False
 
 # The image comes first, whichever turn holds it.
 _START = (
@@ -86,7 +87,7 @@ def define(checkpoint: CheckpointView) -> ModelDefinition:
     frequencies = read_rope(FixedRope, checkpoint.config, "config.json").frequencies(shape.head_dim)
     placeholder = PLACEHOLDER if config.vocab_size > PLACEHOLDER else config.pad_token_id
     return ModelDefinition(
-        family="cogvlm2",
+        family=ID,
         tower=vision.steps("model.vision", vision.hidden_size, shape.inner, shape.width, divisor=1),
         decoder=decoder_steps(shape, names),
         media_decoder=media_decoder_steps(

@@ -23,7 +23,8 @@ from mmexport.graphs.definition import (
 from mmexport.graphs.towers.eva import VisionConfig
 from mmexport.runtime.bundle.preprocessing import Positions, Rotary
 
-NAME = "GLM-4V-9B"
+ID, NAME = "glm4v", "GLM-4V-9B"
+IN_TRANSFORMERS = False
 
 LAYER: Names = {
     "attention_norm": "input_layernorm",
@@ -108,7 +109,7 @@ def define(checkpoint: CheckpointView) -> ModelDefinition:
         mlp_bias=config.add_bias_linear,
     )
     return ModelDefinition(
-        family="glm4v",
+        family=ID,
         tower=vision.steps("transformer.vision", width, inner, width, vision.scaling_factor),
         decoder=decoder_steps(shape, DECODER),
         media=vision.media(MARKERS),

@@ -26,7 +26,8 @@ from mmexport.graphs.towers.whisper import STRIDE, FrameEmbed, RowJoiner
 from mmexport.runtime.bundle.preprocessing import AudioSpec, MediaSpecs, Positions, Rotary
 from mmexport.runtime.media.processors.audio import window_tokens
 
-NAME = "GLM-ASR"
+ID, NAME = "glm_asr", "GLM-ASR"
+IN_TRANSFORMERS = True
 
 TOWER_ROOTS = ("audio_tower", "model.audio_tower")
 PROJECTOR_ROOTS = ("multi_modal_projector", "model.multi_modal_projector")
@@ -140,7 +141,7 @@ def define(checkpoint: CheckpointView) -> ModelDefinition:
     is_original = f"{ORIGINAL_TOWER}.conv1.weight" in checkpoint.tensor_names
     spec = _audio_spec(checkpoint, config, audio)
     return ModelDefinition(
-        family="glm_asr",
+        family=ID,
         tower=_tower_steps(checkpoint, config, audio, spec, text.hidden_size, is_original),
         decoder=decoder_steps(text.shape, llama.decoder_names(checkpoint, text, DECODER_ROOTS)),
         media=MediaSpecs(audio=spec),

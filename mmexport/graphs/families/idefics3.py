@@ -24,7 +24,8 @@ from mmexport.graphs.towers.siglip import PixelShuffle, TileEmbed
 from mmexport.runtime.bundle.preprocessing import MediaSpecs, Positions, Rotary, TileLayout, Tiles
 from mmexport.runtime.errors import MMExportError
 
-NAME = "SmolVLM"
+ID, NAME = "idefics3", "SmolVLM"
+IN_TRANSFORMERS = True
 
 TOWER = "model.vision_model"
 TOWER_EMBED: Names = {"patch": "patch_embedding", "positions": "position_embedding"}
@@ -126,7 +127,7 @@ def define(checkpoint: CheckpointView) -> ModelDefinition:
     names = llama.decoder_names(checkpoint, text, ("model.text_model",))
     rotary = Rotary.on_one_axis(rope.frequencies(text.shape.head_dim))
     return ModelDefinition(
-        family="idefics3",
+        family=ID,
         tower=[
             Step("embed", embed, TOWER_EMBED, f"{TOWER}.embeddings."),
             *encoder_steps(layers, TOWER_LAYER, f"{TOWER}.encoder.layers"),

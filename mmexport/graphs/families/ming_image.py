@@ -28,7 +28,8 @@ from mmexport.runtime.bundle.manifest import Queries
 from mmexport.runtime.bundle.preprocessing import MediaSpecs, Positions, Rotary
 from mmexport.runtime.errors import MMExportError
 
-NAME = "Ming-Image"
+ID, NAME = "ming_image", "Ming-Image"
+IN_TRANSFORMERS = False
 
 ROOT = "model.model"
 DENSE_LAYER: Names = {
@@ -139,7 +140,7 @@ def define(checkpoint: CheckpointView) -> ModelDefinition:
         n for n in checkpoint.tensor_names if n.startswith(remote_tower) or ".audio_gate." in n
     )
     return ModelDefinition(
-        family="ming_image",
+        family=ID,
         tower=[
             *vision.steps("vision", vision.out_hidden_size),
             Step("projector", projector, PROJECTOR),

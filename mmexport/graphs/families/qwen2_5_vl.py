@@ -4,7 +4,8 @@ from mmexport.graphs.definition import CheckpointView, Json, ModelDefinition, pa
 from mmexport.graphs.families import qwen2_vl
 from mmexport.graphs.towers.qwen import WindowedVisionConfig
 
-NAME = "Qwen2.5-VL"
+ID, NAME = "qwen2_5_vl", "Qwen2.5-VL"
+IN_TRANSFORMERS = True
 
 
 def recognises(config: Json) -> bool:
@@ -16,4 +17,4 @@ def define(checkpoint: CheckpointView) -> ModelDefinition:
     vision = parse(WindowedVisionConfig, config.vision_config, "vision_config in config.json")
     timed = {"positions_per_second": vision.tokens_per_second}
     video = qwen2_vl.video_spec(checkpoint, vision).model_copy(update=timed)
-    return qwen2_vl.assemble("qwen2_5_vl", checkpoint, config, vision, video)
+    return qwen2_vl.assemble(ID, checkpoint, config, vision, video)

@@ -20,7 +20,8 @@ from mmexport.graphs.llama import Rope, check_agreement, read_rope, values_of
 from mmexport.graphs.towers.qwen import VideoProcessorConfig, VisionConfig
 from mmexport.runtime.bundle.preprocessing import MediaSpecs, Positions, Rotary, VideoSpec
 
-NAME = "Qwen2-VL"
+ID, NAME = "qwen2_vl", "Qwen2-VL"
+IN_TRANSFORMERS = True
 
 # As published, as transformers 5 names them, and as LLaVA-style wrappers do.
 TOWER_ROOTS = ("visual", "model.visual", "vision_tower", "model.vision_tower")
@@ -73,7 +74,7 @@ def recognises(config: Json) -> bool:
 def define(checkpoint: CheckpointView) -> ModelDefinition:
     config = parse(Config, checkpoint.config, "config.json")
     vision = parse(VisionConfig, config.vision_config, "vision_config in config.json")
-    return assemble("qwen2_vl", checkpoint, config, vision, video_spec(checkpoint, vision))
+    return assemble(ID, checkpoint, config, vision, video_spec(checkpoint, vision))
 
 
 def video_spec(checkpoint: CheckpointView, vision: VisionConfig) -> VideoSpec:

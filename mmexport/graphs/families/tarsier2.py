@@ -7,7 +7,8 @@ from mmexport.graphs.families import qwen2_vl
 from mmexport.graphs.towers.qwen import VisionConfig
 from mmexport.runtime.bundle.preprocessing import FirstShrink, VideoSpec
 
-NAME = "Tarsier2"
+ID, NAME = "tarsier2", "Tarsier2"
+IN_TRANSFORMERS = False
 
 
 def recognises(config: Json) -> bool:
@@ -36,4 +37,4 @@ def define(checkpoint: CheckpointView) -> ModelDefinition:
         repeats=2,
         first_shrink=FirstShrink(frame_pixels=1280 * 720 // 2, video_pixels=128 * 384 * 384),
     )
-    return qwen2_vl.assemble("tarsier2", checkpoint, config, vision, video)
+    return qwen2_vl.assemble(ID, checkpoint, config, vision, video)

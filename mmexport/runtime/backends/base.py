@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import ml_dtypes  # noqa: F401  (teaches numpy the name "bfloat16")
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 

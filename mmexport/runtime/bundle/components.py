@@ -1,18 +1,16 @@
 """The part of a manifest that describes graphs: components, stages, engines and quantisation."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Literal
 
 from pydantic import (
     Field,
     PositiveInt,
-    SerializerFunctionWrapHandler,
     field_validator,
-    model_serializer,
 )
 
-from mmexport.runtime.bundle.contract import Record
+from mmexport.runtime.bundle.contract import Record, added_later
 from mmexport.runtime.enums import Lowering, Scheme, Target
 
 LEAST_ROW_PEAK = 2.0**-14  # that a row of inputs is divided by: fp16's smallest at full precision
@@ -90,6 +88,16 @@ class Range(Record):
     opt: PositiveInt
     max: PositiveInt
 
+    @classmethod
+    def up_to(cls, least: int, usual: int, most: int) -> "Range":
+        """Lowers the other two sizes to `most`, where they are above it."""
+        return cls(min=min(least, most), opt=min(usual, most), max=most)
+
+    @classmethod
+    def covering(cls, ranges: Sequence["Range"]) -> "Range":
+        least, usual, most = zip(*((each.min, each.opt, each.max) for each in ranges), strict=True)
+        return cls(min=min(least), opt=max(usual), max=max(most))
+
 
 Profile = dict[str, Range]
 
@@ -143,12 +151,7 @@ class Stage(Ported):
     lowering: Lowering = Lowering.NATIVE
     engine: Engine | None = None
     # A GPU's decoder divides the component's profiles: "decode/whole" is a part of "decode".
-    profiles: tuple[tuple[str, Profile], ...] = ()
-
-    @model_serializer(mode="wrap")
-    def _without_unused(self, dump: SerializerFunctionWrapHandler) -> dict[str, object]:
-        """0.1 refuses a field that it does not know, as it must where it would misread a graph."""
-        return {name: each for name, each in dump(self).items() if each or name != "profiles"}
+    profiles: tuple[tuple[str, Profile], ...] = added_later(())
 
     @property
     def layers(self) -> range:

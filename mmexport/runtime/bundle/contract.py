@@ -1,8 +1,11 @@
 """The names and numbers that are part of the bundle format, though no manifest states them."""
 
+from typing import Any
+
 from pydantic import (
     BaseModel,
     ConfigDict,
+    Field,
 )
 
 # Ports of a stage that reads only the start of the cache: the numbers of the rows that it reads...
@@ -28,3 +31,8 @@ FIRST_QUERY_ROW = -2  # and downwards
 
 class Record(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+def added_later(default: Any) -> Any:
+    """A field that 0.1 lacks. It is written only when used, since 0.1 refuses unknown keys."""
+    return Field(default, exclude_if=lambda value: value == default)

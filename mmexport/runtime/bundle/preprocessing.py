@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from mmexport.runtime.bundle.contract import Record
+from mmexport.runtime.bundle.contract import Record, added_later
 from mmexport.runtime.utils import Array
 
 Grid = tuple[int, int, int]  # tokens along time, height and width
@@ -138,6 +138,7 @@ class FirstShrink(Record):
 
 
 class VideoSpec(Record):
+    kind: Literal["patches"] = added_later("patches")
     frames: Patches
     # `intervals` takes the first frame of equal intervals; `ends` spreads from first to last.
     spacing: Literal["intervals", "ends"]
@@ -156,6 +157,7 @@ class VideoSpec(Record):
 class AudioSpec(Record):
     """Log-mel windows of one length."""
 
+    kind: Literal["windows"] = added_later("windows")
     sampling_rate: PositiveInt
     window_samples: PositiveInt
     fft_size: PositiveInt

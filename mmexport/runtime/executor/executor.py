@@ -29,7 +29,7 @@ from mmexport.runtime.inputs.prompt import Conversation, PromptBuilder, RawPromp
 from mmexport.runtime.media.io import embeddings
 from mmexport.runtime.media.io.embeddings import Embedded
 from mmexport.runtime.media.processors.base import PlannedMedia
-from mmexport.runtime.media.processors.registry import Media, check_kinds, describe, plan_media
+from mmexport.runtime.media.processors.registry import Media, Processors, check_kinds
 from mmexport.runtime.options import UNCACHED, Capacity
 from mmexport.runtime.result import Answer
 from mmexport.runtime.runners.component import ComponentRunner
@@ -243,7 +243,7 @@ class Executor:
             ticket.wait_for_turn()
             if (rows := self._encoder.encode(media, ticket).rows) is not None:
                 arrays[embeddings.ROWS] = self.loop.call(rows.read).astype(np.float32)
-                arrays |= describe(manifest.media, media)
+                arrays |= Processors(manifest.media).describe(media)
             if prompt is not None:
                 ticket.check()
                 arrays |= self.loop.call(self.state_runner.states, prompt, rows)
@@ -255,7 +255,9 @@ class Executor:
         if not (items := [item for turn in conversation for item in turn.media]):
             kinds = " or ".join(manifest.media.kinds)
             raise MMExportError(f"there is nothing to encode: this model needs {kinds} input")
-        return plan_media(manifest.media, items, manifest.row_width, manifest.limits.max_context)
+        return Processors(manifest.media).plan(
+            items, manifest.row_width, manifest.limits.max_context
+        )
 
     def _single(self, request: Request, ticket: Ticket | None) -> Answer:
         with closing(ticket or self.admission.ticket()) as ticket:

@@ -12,8 +12,7 @@ from cachetools import LRUCache
 from mmexport.runtime.backends.base import HOST, Tensor
 from mmexport.runtime.executor.admission import Ticket
 from mmexport.runtime.executor.loop import Loop
-from mmexport.runtime.media.processors.base import PlannedMedia
-from mmexport.runtime.media.processors.registry import Precomputed
+from mmexport.runtime.media.processors.base import PlannedMedia, Precomputed
 from mmexport.runtime.runners.tower import TowerRunner
 from mmexport.runtime.utils import Array
 

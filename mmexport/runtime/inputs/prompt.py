@@ -9,25 +9,13 @@ from tokenizers import Tokenizer
 
 from mmexport.runtime.bundle.contract import FIRST_QUERY_ROW, TEXT_ROW
 from mmexport.runtime.bundle.manifest import Manifest
-from mmexport.runtime.bundle.preprocessing import KINDS, Rule, Square
+from mmexport.runtime.bundle.preprocessing import KINDS, Rule
 from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.inputs.chat_template import ChatTemplate
 from mmexport.runtime.inputs.messages import Turn
 from mmexport.runtime.media.processors.base import PlannedMedia, Span
-from mmexport.runtime.media.processors.registry import (
-    Media,
-    check_kinds,
-    kind_of,
-    plan_media,
-    prompt_text,
-)
+from mmexport.runtime.media.processors.registry import Media, Processors, check_kinds, kind_of
 from mmexport.runtime.utils import Array
-
-_REMEDIES = {
-    "image": "lower --max-image-tokens",
-    "video": "lower --max-frames",
-    "audio": "shorten the audio",
-}
 
 
 @dataclass(frozen=True)
@@ -65,8 +53,8 @@ class PromptBuilder:
     def __init__(self, manifest: Manifest, tokenizer: Tokenizer) -> None:
         self._manifest = manifest
         self._template = ChatTemplate(manifest.prompt, tokenizer, manifest.limits.max_context)
-        image, placeholders = manifest.media.image, manifest.prompt.placeholders
-        markers = image.markers or () if isinstance(image, Square) else ()
+        self._processors, placeholders = Processors(manifest.media), manifest.prompt.placeholders
+        markers = [token for each in self._processors.by_kind.values() for token in each.markers]
         ids = {token.content: id_ for id_, token in tokenizer.get_added_tokens_decoder().items()}
         self._media_ids = [ids[token] for token in (*placeholders.values(), *markers)]
         self._query_ids: list[int] = []
@@ -78,15 +66,15 @@ class PromptBuilder:
                 self._query_spans.append(Span((1, 1, count)))
 
     def __call__(self, conversation: Conversation, template: str | None = None) -> Prompt:
-        manifest = self._manifest
+        manifest, processors = self._manifest, self._processors.by_kind
         if isinstance(conversation, RawPrompt):
             items = self._placed(conversation)
         else:
             items = [item for turn in conversation for item in turn.media]
-        media = plan_media(manifest.media, items, manifest.row_width, manifest.limits.max_context)
+        media = self._processors.plan(items, manifest.row_width, manifest.limits.max_context)
 
         def expand(index: int, token: str) -> str:
-            return prompt_text(manifest.media, media[index], token)
+            return processors[media[index].kind].prompt_text(media[index], token)
 
         if isinstance(conversation, RawPrompt):
             ids = self._template.encode_raw(self._without_markers(conversation.text), expand)
@@ -100,8 +88,8 @@ class PromptBuilder:
         merge_index = np.where(is_media, np.cumsum(is_media) - 1, TEXT_ROW)
         query_rows = len(ids) + np.flatnonzero(is_media[len(ids) :])
         merge_index[query_rows] = FIRST_QUERY_ROW - np.arange(len(query_rows))
-        spans = [Span(item.grid, self._time_step(item)) for item in media] + self._query_spans
-        positions = position_ids(manifest.positions.rule, is_media, spans)
+        spans = [span for item in media for span in processors[item.kind].spans(item)]
+        positions = position_ids(manifest.positions.rule, is_media, spans + self._query_spans)
         return Prompt(token_ids, merge_index, positions, media)
 
     def _placed(self, raw: RawPrompt) -> list[Media]:
@@ -117,26 +105,21 @@ class PromptBuilder:
         return [given[kind].pop(0) for kind in kinds]
 
     def _without_markers(self, text: str) -> str:
-        """They come back with the image's rows."""
-        image = self._manifest.media.image
-        if not isinstance(image, Square) or not image.markers:
-            return text
-        token = self._manifest.prompt.placeholders["image"]
-        return text.replace(token.join(image.markers), token)
-
-    def _time_step(self, item: PlannedMedia) -> float:
-        video = self._manifest.media.video
-        if item.kind != "video" or video is None or video.positions_per_second is None:
-            return 1
-        return float(np.float32(video.positions_per_second) * np.float32(item.seconds_per_step))
+        """Drops the markers around each placeholder, which `prompt_text` writes again."""
+        for kind, processor in self._processors.by_kind.items():
+            if processor.markers:
+                token = self._manifest.prompt.placeholders[kind]
+                text = text.replace(token.join(processor.markers), token)
+        return text
 
     def _check_length(self, length: int, media: Sequence[PlannedMedia]) -> None:
         manifest, limit = self._manifest, self._manifest.limits.max_context
         if length + manifest.writes_text <= limit:
             return
         remedy = "shorten the prompt"
-        if media and not isinstance(manifest.media.image, Square):
-            remedy = _REMEDIES[max(media, key=lambda item: item.tokens).kind]
+        if media:
+            largest = max(media, key=lambda item: item.tokens)
+            remedy = self._processors.by_kind[largest.kind].shorter_prompt
         if length + manifest.writes_text <= (most := manifest.ceilings.context):
             remedy = f"rebuild with --max-context {min(1 << length.bit_length(), most)} or {remedy}"
         answer = " with the answer" if manifest.writes_text else ""

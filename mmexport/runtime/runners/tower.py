@@ -7,8 +7,7 @@ from mmexport.runtime.backends.base import HOST, Backend, Tensor
 from mmexport.runtime.bundle.components import Component, has_few_shapes, largest_sizes
 from mmexport.runtime.bundle.contract import ENCODE
 from mmexport.runtime.errors import MMExportError, non_finite_error
-from mmexport.runtime.media.processors.base import PlannedMedia, TowerInputs
-from mmexport.runtime.media.processors.registry import Precomputed
+from mmexport.runtime.media.processors.base import PlannedMedia, Precomputed, TowerInputs
 from mmexport.runtime.runners.component import ComponentRunner, axis_sizes
 
 

@@ -13,7 +13,7 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_res
 from transformers.vision_utils import get_vision_window_index
 
 from mmexport.export.options import LimitOptions
-from mmexport.export.plan.limits import _capped_media, _settle
+from mmexport.export.plan.limits import _settle
 from mmexport.graphs.families.idefics3 import LAYOUT
 from mmexport.runtime.bundle.preprocessing import (
     MediaSpecs,
@@ -25,10 +25,11 @@ from mmexport.runtime.bundle.preprocessing import (
 )
 from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.inputs.prompt import position_ids
-from mmexport.runtime.media.processors import patches, tiles
+from mmexport.runtime.media.processors import patches
 from mmexport.runtime.media.processors.base import Span
 from mmexport.runtime.media.processors.patches import window_inputs
-from mmexport.runtime.media.processors.registry import plan_image
+from mmexport.runtime.media.processors.registry import Processors
+from mmexport.runtime.media.processors.tiles import TileProcessor
 from tests.helpers.support import CAT, photo, seeded
 
 edges = st.integers(1, 40) | st.integers(1, 5000)
@@ -36,12 +37,16 @@ MEAN, STD = (0.4, 0.5, 0.6), (0.2, 0.3, 0.25)
 
 
 def settle(wanted, image, context):
-    media = _capped_media(MediaSpecs(image=image), wanted.max_image_tokens or 10**6)
+    media = Processors(MediaSpecs(image=image)).capped(wanted.max_image_tokens or 10**6)
     return _settle(wanted, 1, media, context), media.image
 
 
 def pixels_of(planned):
     return np.concatenate([batch["pixels"] for batch in planned.tower_batches(3)])
+
+
+def plan_image(spec, image):
+    return Processors(MediaSpecs(image=spec)).image.plan(image, 8192)
 
 
 def tile_spec(longest_edge=2048, split=True, tile_size=512):
@@ -84,11 +89,11 @@ def test_tiles_equal_the_processors(width, height, longest_edge, split):
     expected = processor([[image]], input_data_format="channels_last")["pixel_values"][0]
     np.testing.assert_array_equal(pixels_of(planned), expected)
     assert (
-        tiles.tiles_text(spec, planned.tile_grid, "§").count("§")
+        TileProcessor(spec).prompt_text(planned, "§").count("§")
         == planned.tokens
         == 64 * len(expected)
     )
-    assert len(expected) <= tiles.max_tiles(spec)
+    assert len(expected) <= TileProcessor(spec).max_tiles
 
 
 @pytest.mark.parametrize("size", [(1, 1), (257, 27), (42, 70), (451, 300), (2000, 20)])
@@ -114,7 +119,7 @@ def test_token_grid_equals_the_processors_and_fits_the_profile(width, height, fe
     assert (rows * 28, columns * 28) == smart_resize(
         height, width, 28, spec.min_pixels, spec.max_pixels
     )
-    assert rows * columns <= patches.max_tokens(spec)
+    assert rows * columns <= patches.token_bound(spec)
     assert math.ceil(rows / 4) * math.ceil(columns / 4) <= patches.max_windows(rows * columns, 4)
 
 

@@ -11,7 +11,7 @@ from mmexport.export.checkpoint.reader import Checkpoint
 from mmexport.graphs.families import family_of
 from mmexport.runtime.inputs.messages import read_messages
 from mmexport.runtime.media.io.video import VideoFile
-from mmexport.runtime.media.processors.registry import plan_media
+from mmexport.runtime.media.processors.registry import Processors
 from tests.helpers.media_files import numbered_frames, write_audio, write_video
 from tests.helpers.support import CAT, ask, copy_of, edit_json, pan, speech
 
@@ -42,7 +42,7 @@ def read(source, **choice):
 
 
 def plan(specs, source, context=32768, **choice):
-    return plan_media(specs, [read(source, **choice)], 96, context)[0]
+    return Processors(specs).plan([read(source, **choice)], 96, context)[0]
 
 
 def levels_of(specs, planned):
@@ -114,7 +114,7 @@ def test_tarsier2_first_shrinks_frames_to_its_budgets(specs, max_frames, size):
 def test_a_video_is_made_to_fit_the_context(specs, hd_video, seconds, choice, grid):
     video = read(hd_video, **choice)
     video.count = 10 * seconds
-    (planned,) = plan_media(specs("qwen2_vl"), [video], 96, 8192)
+    (planned,) = Processors(specs("qwen2_vl")).plan([video], 96, 8192)
     assert planned.grid == grid
     assert planned.tokens <= 7168
 
@@ -122,8 +122,8 @@ def test_a_video_is_made_to_fit_the_context(specs, hd_video, seconds, choice, gr
 def test_the_largest_photo_leaves_a_video_legible(specs, hd_video):
     video = read(hd_video)
     video.count = 600
-    photo, planned = plan_media(
-        specs("qwen2_vl"), [Image.new("RGB", (6000, 4000)), video], 96, 18432
+    photo, planned = Processors(specs("qwen2_vl")).plan(
+        [Image.new("RGB", (6000, 4000)), video], 96, 18432
     )
     assert planned.grid == (9, 8, 15)
     assert photo.tokens + planned.tokens < 18432

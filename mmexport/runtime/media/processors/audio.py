@@ -3,39 +3,60 @@
 import math
 from collections.abc import Iterator
 from functools import cache
+from typing import Any
 
 import numpy as np
 
+from mmexport.runtime.bundle.components import Profile, Range
 from mmexport.runtime.bundle.preprocessing import AudioSpec, RotaryAngles
 from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.media.io.audio import Recording
-from mmexport.runtime.media.processors.base import PlannedMedia, TowerInputs
+from mmexport.runtime.media.io.embeddings import Embedded
+from mmexport.runtime.media.processors.base import (
+    PlannedMedia,
+    Precomputed,
+    Preprocessed,
+    TensorPlan,
+    TowerInputs,
+    TowerProcessor,
+    Values,
+    count_items,
+    reshaped,
+)
 from mmexport.runtime.utils import Array
 
+WINDOWS_AT_ONCE = 4  # in one run of the tower
 # Slaney's mel scale is linear up to 1 kHz, which is 15 mels, and logarithmic above.
 _KNEE_HZ, _KNEE_MELS = 1000, 15
 _LOG_HZ_PER_MEL = np.log(6.4) / 27
 _DYNAMIC_RANGE = 8  # in powers of ten
 
 
-def token_count(spec: AudioSpec, samples: int) -> int:
-    frames = math.ceil(samples / spec.hop)
-    return math.ceil(frames / spec.frames_per_row) // spec.rows_per_token
+class AudioProcessor(TowerProcessor[AudioSpec]):
+    shorter_prompt = "shorten the audio"
 
+    def plan(self, item: Recording, budget: int) -> PlannedMedia:
+        return WindowedAudio(self.spec, item, budget)
 
-def window_tokens(spec: AudioSpec) -> int:
-    return token_count(spec, spec.window_samples)
+    def profile(self, context: int, batch: int) -> Profile:
+        most = min(WINDOWS_AT_ONCE, math.ceil(context / window_tokens(self.spec)))
+        return {"items": Range.up_to(1, 1, max(most, batch))}
 
+    def probe_inputs(self) -> tuple[TowerInputs, dict[str, int]]:
+        recording = Recording(sample_audio(self.spec.sampling_rate), "the probe")
+        item = self.plan(recording, budget=1000)
+        return next(item.tower_batches(1)), item.axes
 
-def token_seconds(spec: AudioSpec) -> float:
-    return spec.hop * spec.frames_per_row * spec.rows_per_token / spec.sampling_rate
+    def restore(self, saved: Embedded) -> Precomputed:
+        return Precomputed(saved, (1, 1, len(saved.rows)))
 
-
-def window_angles(spec: AudioSpec) -> Array:
-    """[1, rows, pairs]: every window starts at position 0."""
-    return RotaryAngles(spec.rotary)(np.arange(window_tokens(spec) * spec.rows_per_token)[None])[
-        None
-    ]
+    def plan_tensor(self, values: Values, grid_thw: Any) -> TensorPlan:
+        spec, tokens = self.spec, window_tokens(self.spec)
+        shape = spec.mel_bins, spec.window_samples // spec.hop
+        count = count_items(values, shape, grid_thw)
+        features, others = reshaped(values, (count, *shape)), {"angles": window_angles(spec)}
+        windows = Preprocessed("features", features, (count, 1, tokens), others, {})
+        return [windows], [(tokens, (1, 1, tokens))] * count
 
 
 class WindowedAudio(PlannedMedia):
@@ -80,6 +101,26 @@ class WindowedAudio(PlannedMedia):
             }
 
 
+def token_count(spec: AudioSpec, samples: int) -> int:
+    frames = math.ceil(samples / spec.hop)
+    return math.ceil(frames / spec.frames_per_row) // spec.rows_per_token
+
+
+def window_tokens(spec: AudioSpec) -> int:
+    return token_count(spec, spec.window_samples)
+
+
+def token_seconds(spec: AudioSpec) -> float:
+    return spec.hop * spec.frames_per_row * spec.rows_per_token / spec.sampling_rate
+
+
+def window_angles(spec: AudioSpec) -> Array:
+    """[1, rows, pairs]: every window starts at position 0."""
+    return RotaryAngles(spec.rotary)(np.arange(window_tokens(spec) * spec.rows_per_token)[None])[
+        None
+    ]
+
+
 @cache
 def _filters(spec: AudioSpec) -> Array:
     """[mel bins, frequencies]: triangles of equal area."""
@@ -102,3 +143,10 @@ def log_mel(spec: AudioSpec, samples: Array) -> Array:
     power = spectrum.real**2 + spectrum.imag**2
     levels = np.log10((_filters(spec) @ power.T).clip(1e-10))
     return np.asarray((levels.clip(levels.max() - _DYNAMIC_RANGE) + 4) / 4, np.float32)
+
+
+def sample_audio(rate: int, seconds: int = 5) -> Array:
+    """A rising tone in noise, the same every time."""
+    times = np.arange(seconds * rate) / rate
+    noise = np.random.default_rng(0).normal(0, 0.02, len(times))
+    return np.asarray(0.3 * np.sin(2 * np.pi * 300 * times**2) + noise, np.float32)

@@ -1,21 +1,30 @@
-"""What every way of preparing media has in common."""
+"""The interface of a processor, and of the items that it plans."""
 
 import hashlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, Generic, TypeVar
 
+import numpy as np
+
+from mmexport.runtime.backends.base import Tensor
+from mmexport.runtime.bundle.components import Profile
 from mmexport.runtime.bundle.preprocessing import Grid, Kind
+from mmexport.runtime.errors import MMExportError
+from mmexport.runtime.media.io.embeddings import Embedded
 from mmexport.runtime.utils import Array
 
 TowerInputs = dict[str, Array]  # by port name
+Values = Array | Tensor  # on the host, or on a GPU
+Spec = TypeVar("Spec")
 
 
 @dataclass(frozen=True)
 class Span:
-    """The consecutive media rows of one item."""
+    """Consecutive media tokens, which take their positions from one grid."""
 
     grid: Grid
     time_step: float = 1
@@ -61,3 +70,146 @@ class PlannedMedia(ABC):
     @abstractmethod
     def tower_batches(self, most: int) -> Iterator[TowerInputs]:
         """Each has up to `most` items, and is made only when it is asked for."""
+
+
+class Precomputed(PlannedMedia):
+    """Saved embeddings, which skip the tower."""
+
+    def __init__(self, saved: Embedded, grid: Grid, resized_size: tuple[int, int] = (0, 0)) -> None:
+        self.kind, self.rows, self.seconds_per_step = saved.kind, saved.rows, saved.seconds_per_step
+        self.grid, self.resized_size = grid, resized_size
+
+    def content(self) -> Iterator[bytes]:
+        yield b"rows"
+        yield self.rows.tobytes()
+
+    def tower_batches(self, most: int) -> Iterator[TowerInputs]:
+        return iter(())
+
+
+class Preprocessed(PlannedMedia):
+    """Items of one size that the source's own processor has prepared, as the input `name`."""
+
+    def __init__(
+        self, name: str, values: Values, grid: Grid, others: TowerInputs, axes: dict[str, int]
+    ) -> None:
+        self._name, self._values, self._others, self._axes = name, values, others, axes
+        self.grid = grid
+
+    @property
+    def axes(self) -> dict[str, int]:
+        return super().axes | self._axes
+
+    def tower_batches(self, most: int) -> Iterator[dict[str, Any]]:
+        for first in range(0, self.grid[0], most):
+            count = min(most, self.grid[0] - first)
+            inputs: dict[str, Values] = {
+                **self._others,
+                self._name: slice_rows(self._values, first, count),
+            }
+            if "angles" in inputs:
+                inputs["angles"] = np.repeat(self._others["angles"], count, axis=0)
+            yield inputs
+
+
+# What to run, and for each of the caller's items its number of tokens and its grid.
+TensorPlan = tuple[list[PlannedMedia], list[tuple[int, Grid]]]
+
+
+class Processor(ABC, Generic[Spec]):
+    """One way to turn one kind of media into tokens. Nothing else looks at the type of its spec."""
+
+    shorter_prompt: str  # the advice for a prompt that this media makes too long
+    markers: tuple[str, ...] = ()  # tokens that take an embedding, beside the placeholder
+
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
+
+    @abstractmethod
+    def plan(self, item: Any, budget: int) -> PlannedMedia:
+        """Settles an item's sizes. One of any length is held to `budget` tokens, or refused."""
+
+    def prompt_text(self, item: PlannedMedia, placeholder: str) -> str:
+        """The text that stands for an item in a prompt, with one token for each embedding."""
+        return placeholder * item.tokens
+
+    def spans(self, item: PlannedMedia) -> list[Span]:
+        return [Span(item.grid)]
+
+    @abstractmethod
+    def profile(self, context: int, batch: int) -> Profile:
+        """The tower's shapes. An item with more tokens than `context` never reaches it."""
+
+    def describe(self, media: Sequence[PlannedMedia]) -> dict[str, Array]:
+        """The tensors that `restore` needs beside saved embeddings, with a row for every item."""
+        return {}
+
+    @abstractmethod
+    def restore(self, saved: Embedded) -> Precomputed:
+        """Recovers an item's sizes from what `describe` saved."""
+
+    def output_grid(self, item: PlannedMedia) -> Grid:
+        """An item's grid as `TowerOutput` reports it."""
+        return item.grid
+
+
+class TowerProcessor(Processor[Spec]):
+    """The processor of the media that a tower was made for: images, or else audio."""
+
+    @abstractmethod
+    def probe_inputs(self) -> tuple[TowerInputs, dict[str, int]]:
+        """The inputs and the axes' sizes of a made-up item, as small as the tower takes."""
+
+    @abstractmethod
+    def plan_tensor(self, values: Values, grid_thw: Any) -> TensorPlan:
+        """Plans a tensor that the source's own processor has prepared."""
+
+
+class ImageProcessor(TowerProcessor[Spec]):
+    shorter_prompt = "lower --max-image-tokens"
+    min_tokens = 1  # the lowest limit that `capped` takes
+    splits_images = False  # into items that the tower runs apart, so its memory does not grow
+
+    @property
+    @abstractmethod
+    def max_tokens(self) -> int:
+        """The tokens of the largest image."""
+
+    @abstractmethod
+    def capped(self, tokens: int) -> Spec:
+        """The spec with a limit below `max_tokens`, in the source processor's own settings."""
+
+    def cap_source(self, image_processor: Any) -> None:
+        """Lowers the settings of transformers' image processor to those of this spec."""
+
+
+def saved_grid(
+    saved: Embedded, name: str, grid: tuple[int, ...] | None, least: int
+) -> tuple[int, ...]:
+    if grid is None or min(grid) < least:
+        raise MMExportError(
+            f"{saved.label} has no usable {name}, which this model needs: "
+            "encode it with this bundle"
+        )
+    return grid
+
+
+def count_items(values: Values, shape: tuple[int, ...], grid_thw: Any) -> int:
+    """How many items a preprocessed tensor holds, for a tower whose items all have this shape."""
+    if grid_thw is not None:
+        raise MMExportError("grid_thw does not apply: this tower takes items of one size")
+    count = math.prod(values.shape[: -len(shape)])
+    if values.shape[-len(shape) :] != shape or not count:
+        expected = ", ".join(map(str, ("items", *shape)))
+        raise MMExportError(
+            f"the tensor has shape {values.shape}, and this tower takes ({expected})"
+        )
+    return count
+
+
+def slice_rows(values: Values, start: int, count: int) -> Values:
+    return values.rows(start, count) if isinstance(values, Tensor) else values[start:][:count]
+
+
+def reshaped(values: Values, shape: tuple[int, ...]) -> Values:
+    return values.front(shape) if isinstance(values, Tensor) else values.reshape(shape)

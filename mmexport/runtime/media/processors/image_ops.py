@@ -59,3 +59,9 @@ def _tables(pixels: Pixels) -> Array:
     levels = (np.arange(256) * pixels.rescale).astype(np.float32)
     mean, std = (np.array(each, np.float32)[:, None] for each in (pixels.mean, pixels.std))
     return (levels - mean) / std
+
+
+def sample_image(size: tuple[int, int] = (512, 512)) -> Image.Image:
+    """Smooth random colour, the same every time."""
+    colours = np.random.default_rng(0).integers(0, 256, (12, 12, 3), np.uint8)
+    return Image.fromarray(colours).resize(size)

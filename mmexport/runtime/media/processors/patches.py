@@ -2,19 +2,128 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import product
+from itertools import groupby, product
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from mmexport.runtime.bundle.preprocessing import Patches, RotaryAngles
+from mmexport.runtime.bundle.components import Profile, Range
+from mmexport.runtime.bundle.preprocessing import Grid, Patches, RotaryAngles
 from mmexport.runtime.errors import MMExportError
+from mmexport.runtime.media.io.embeddings import Embedded
 from mmexport.runtime.media.io.image import pixels_of
-from mmexport.runtime.media.processors.base import PlannedMedia, TowerInputs
-from mmexport.runtime.media.processors.image_ops import normalise, resize
-from mmexport.runtime.utils import in_parallel, shares_of
+from mmexport.runtime.media.processors.base import (
+    ImageProcessor,
+    PlannedMedia,
+    Precomputed,
+    Preprocessed,
+    TensorPlan,
+    TowerInputs,
+    Values,
+    reshaped,
+    saved_grid,
+    slice_rows,
+)
+from mmexport.runtime.media.processors.image_ops import normalise, resize, sample_image
+from mmexport.runtime.utils import Array, in_parallel, shares_of
 
 MAX_ASPECT_RATIO = 200
+USUAL_IMAGE_TOKENS = 1024  # what an engine is tuned for
+
+
+class PatchProcessor(ImageProcessor[Patches]):
+    def plan(self, item: Image.Image, budget: int) -> PlannedMedia:
+        return PatchedImage(self.spec, item)
+
+    @property
+    def max_tokens(self) -> int:
+        return max(self.spec.max_pixels // self.spec.token_edge**2, 1)
+
+    def capped(self, tokens: int) -> Patches:
+        spec, area = self.spec, tokens * self.spec.token_edge**2
+        if area >= spec.max_pixels:
+            return spec
+        # A small image is rounded up from the minimum, which needs room below the maximum.
+        least = min(spec.min_pixels, area // 2)
+        return spec.model_copy(update={"max_pixels": area, "min_pixels": least})
+
+    def cap_source(self, image_processor: Any) -> None:
+        size = image_processor.size
+        size.longest_edge = min(size.longest_edge, self.spec.max_pixels)
+        size.shortest_edge = min(size.shortest_edge, self.spec.min_pixels)
+
+    def profile(self, context: int, batch: int) -> Profile:
+        spec, per_token = self.spec, self.spec.merge_size**2
+        tokens = Range.up_to(1, USUAL_IMAGE_TOKENS, min(token_bound(spec), context))
+        profile = {
+            "items": Range.up_to(1, batch, batch),
+            "patches": Range.up_to(per_token, tokens.opt * per_token, tokens.max * per_token),
+            "tokens": tokens,
+        }
+        if spec.window is not None:
+            usual = math.ceil(tokens.opt / spec.window**2)
+            profile["windows"] = Range.up_to(1, usual, max_windows(tokens.max, spec.window))
+        return profile
+
+    def probe_inputs(self) -> tuple[TowerInputs, dict[str, int]]:
+        # Where there are windows, a second one. It must fit the tower's smallest profile.
+        window, edge = self.spec.window, self.spec.token_edge
+        columns, rows = (window + 1, 2) if window and window < 6 else (4, 3)
+        limits = {"min_pixels": 1, "max_pixels": columns * rows * edge**2}
+        image = sample_image((columns * edge, rows * edge))
+        item = PatchedImage(self.spec.model_copy(update=limits), image)
+        return next(item.tower_batches(1)), item.axes
+
+    def describe(self, media: Sequence[PlannedMedia]) -> dict[str, Array]:
+        return {"grid_thw": np.array(list(map(self.output_grid, media)), np.int64)}
+
+    def restore(self, saved: Embedded) -> Precomputed:
+        steps, rows, columns = saved_grid(saved, "grid_thw", saved.grid_thw, least=1)
+        merge, patch = self.spec.merge_size, self.spec.patch_size
+        grid = steps, rows // merge, columns // merge
+        return Precomputed(saved, grid, (columns * patch, rows * patch))
+
+    def plan_tensor(self, values: Values, grid_thw: Any) -> TensorPlan:
+        spec, grids = self.spec, _read_grids(self.spec, grid_thw)
+        width, merge = 3 * spec.frames_per_patch * spec.patch_size**2, spec.merge_size
+        if values.shape != (expected := (sum(map(math.prod, grids)), width)):
+            raise MMExportError(
+                f"the tensor has shape {values.shape}, and grid_thw implies {expected}"
+            )
+        runs: list[PlannedMedia] = []
+        start = 0
+        for (height, across), group in groupby(grids, key=lambda grid: grid[1:]):
+            steps, patches = sum(grid[0] for grid in group), height * across
+            own = reshaped(slice_rows(values, start, steps * patches), (steps, patches, width))
+            rows, columns = height // merge, across // merge
+            runs.append(
+                Preprocessed(
+                    "pixels", own, (steps, rows, columns), grid_inputs(spec, rows, columns), {}
+                )
+            )
+            start += steps * patches
+        return runs, [(math.prod(grid) // merge**2, grid) for grid in grids]
+
+    def output_grid(self, item: PlannedMedia) -> Grid:
+        """In patches, as transformers and vLLM count."""
+        steps, rows, columns = item.grid
+        return steps, rows * self.spec.merge_size, columns * self.spec.merge_size
+
+
+class PatchedImage(PlannedMedia):
+    def __init__(self, spec: Patches, image: Image.Image) -> None:
+        self._spec, self._image = spec, image
+        rows, columns = token_grid(spec, *image.size)
+        self.grid = (1, rows, columns)
+        self.resized_size = (columns * spec.token_edge, rows * spec.token_edge)
+
+    def content(self) -> Iterator[bytes]:
+        return pixels_of(self._image)
+
+    def tower_batches(self, most: int) -> Iterator[TowerInputs]:
+        spec = self._spec
+        yield patch_inputs(spec, [resize(self._image, self.resized_size, spec.pixels)])
 
 
 def token_grid(spec: Patches, width: int, height: int) -> tuple[int, int]:
@@ -35,16 +144,7 @@ def token_grid(spec: Patches, width: int, height: int) -> tuple[int, int]:
     return rows, columns
 
 
-def limited_to(spec: Patches, tokens: int) -> Patches:
-    area = tokens * spec.token_edge**2
-    if area >= spec.max_pixels:
-        return spec
-    # A small image is rounded up from the minimum, which needs room below the maximum.
-    least = min(spec.min_pixels, area // 2)
-    return spec.model_copy(update={"max_pixels": area, "min_pixels": least})
-
-
-def max_tokens(spec: Patches) -> int:
+def token_bound(spec: Patches) -> int:
     """An upper bound for `token_grid`, whose rounding lets a thin image pass `max_pixels`."""
     fewest, most = (area / spec.token_edge**2 for area in (spec.min_pixels, spec.max_pixels))
     one_row = math.sqrt(most * MAX_ASPECT_RATIO)
@@ -92,21 +192,6 @@ def grid_inputs(spec: Patches, rows: int, columns: int) -> TowerInputs:
     return {"angles": RotaryAngles(spec.rotary)(positions)[None], **windows}
 
 
-class PatchedImage(PlannedMedia):
-    def __init__(self, spec: Patches, image: Image.Image) -> None:
-        self._spec, self._image = spec, image
-        rows, columns = token_grid(spec, *image.size)
-        self.grid = (1, rows, columns)
-        self.resized_size = (columns * spec.token_edge, rows * spec.token_edge)
-
-    def content(self) -> Iterator[bytes]:
-        return pixels_of(self._image)
-
-    def tower_batches(self, most: int) -> Iterator[TowerInputs]:
-        spec = self._spec
-        yield patch_inputs(spec, [resize(self._image, self.resized_size, spec.pixels)])
-
-
 def window_inputs(rows: int, columns: int, window: int, patches_per_token: int) -> TowerInputs:
     """Windows start at the top left. Those at the far edges are padded to the full size."""
     down, across = math.ceil(rows / window), math.ceil(columns / window)
@@ -123,3 +208,20 @@ def window_inputs(rows: int, columns: int, window: int, patches_per_token: int) 
         "window_mask": is_real,
         "patch_slots": slots,
     }
+
+
+def _read_grids(spec: Patches, grid_thw: Any) -> list[Grid]:
+    try:
+        listed = grid_thw.tolist() if hasattr(grid_thw, "tolist") else grid_thw
+        grids = [(int(t), int(h), int(w)) for t, h, w in listed]
+    except (TypeError, ValueError) as error:
+        raise MMExportError(
+            "this tower needs grid_thw: steps, height and width in patches, for each item"
+        ) from error
+    if not grids or any(
+        min(g) < 1 or g[1] % spec.merge_size or g[2] % spec.merge_size for g in grids
+    ):
+        raise MMExportError(
+            f"grid_thw is {grids}: each side must be a positive multiple of {spec.merge_size}"
+        )
+    return grids

@@ -1,39 +1,115 @@
-"""Matching a conversation's media to a model's ways of preparing them."""
+"""Finds each media spec's processor, and takes a conversation's media to the right ones."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from mmexport.runtime.bundle.preprocessing import (
-    KINDS,
-    ImageSpec,
-    Kind,
-    MediaSpecs,
-    Patches,
-    Square,
-    Tiles,
-)
+from mmexport.runtime.bundle.components import Profile, Range
+from mmexport.runtime.bundle.preprocessing import KINDS, Kind, MediaSpecs
 from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.media.io.audio import Recording
-from mmexport.runtime.media.io.embeddings import (
-    Embedded,
-)
+from mmexport.runtime.media.io.embeddings import Embedded
 from mmexport.runtime.media.io.video import Video
-from mmexport.runtime.media.processors.audio import WindowedAudio
-from mmexport.runtime.media.processors.base import PlannedMedia, TowerInputs
-from mmexport.runtime.media.processors.patches import PatchedImage
-from mmexport.runtime.media.processors.square import SquareImage
-from mmexport.runtime.media.processors.tiles import TiledImage, tiles_text
-from mmexport.runtime.media.processors.video import PatchedVideo
+from mmexport.runtime.media.processors.audio import AudioProcessor
+from mmexport.runtime.media.processors.base import (
+    ImageProcessor,
+    PlannedMedia,
+    Precomputed,
+    Processor,
+    TowerProcessor,
+)
+from mmexport.runtime.media.processors.patches import PatchProcessor
+from mmexport.runtime.media.processors.square import SquareProcessor
+from mmexport.runtime.media.processors.tiles import TileProcessor
+from mmexport.runtime.media.processors.video import VideoProcessor
 from mmexport.runtime.utils import Array
 
 Media = Image.Image | Video | Recording | Embedded
+
+# By the `kind` of a spec.
+IMAGE_PROCESSORS: dict[str, type[ImageProcessor[Any]]] = {
+    "tiles": TileProcessor,
+    "patches": PatchProcessor,
+    "square": SquareProcessor,
+}
+VIDEO_PROCESSORS = {"patches": VideoProcessor}
+AUDIO_PROCESSORS: dict[str, type[TowerProcessor[Any]]] = {"windows": AudioProcessor}
 
 # Of the context, what videos leave free for text and the answer.
 TEXT_SHARE = 1 / 8
 # What each video gets however large the images beside it. The prompt may then be refused.
 LEAST_VIDEO_SHARE = 1 / 16
+
+
+class Processors:
+    """A model's processors: one for each kind of media that it takes."""
+
+    def __init__(self, specs: MediaSpecs) -> None:
+        self._specs = specs
+        self.image = IMAGE_PROCESSORS[specs.image.kind](specs.image) if specs.image else None
+        self.video = VIDEO_PROCESSORS[specs.video.kind](specs.video) if specs.video else None
+        self.audio = AUDIO_PROCESSORS[specs.audio.kind](specs.audio) if specs.audio else None
+        self.by_kind: dict[Kind, Processor[Any]] = {k: getattr(self, k) for k in specs.kinds}
+
+    @property
+    def tower(self) -> TowerProcessor[Any]:
+        processor = self.image or self.audio
+        assert processor is not None
+        return processor
+
+    def plan(self, items: Sequence[Media], width: int, context: int) -> list[PlannedMedia]:
+        """`width` is that of the decoder's embeddings, and `context` the most tokens it holds."""
+        check_kinds(self._specs, items)
+        planned: dict[int, PlannedMedia] = {}
+        for index, item in enumerate(items):
+            if isinstance(item, Embedded):
+                planned[index] = self._restore(item, width)
+            elif not isinstance(item, Video):
+                planned[index] = self.by_kind[kind_of(item)].plan(item, context)
+        # Videos can be made to fit, so they share what the others leave.
+        room = int(context * (1 - TEXT_SHARE)) - sum(each.tokens for each in planned.values())
+        videos = [index for index in range(len(items)) if index not in planned]
+        for index in videos:
+            budget = max(room // len(videos), int(context * LEAST_VIDEO_SHARE))
+            planned[index] = self.by_kind["video"].plan(items[index], budget)
+        return [planned[index] for index in range(len(items))]
+
+    def profile(self, context: int, batch: int) -> Profile:
+        """The tower's shapes, for all kinds of media together."""
+        profiles = [each.profile(context, batch) for each in self.by_kind.values()]
+        return {axis: Range.covering([p[axis] for p in profiles]) for axis in profiles[0]}
+
+    def capped(self, tokens: int) -> MediaSpecs:
+        """The specs with `--max-image-tokens` applied."""
+        if (image := self.image) is None:
+            raise MMExportError("--max-image-tokens does not apply: this model takes no images")
+        return self._specs.model_copy(
+            update={
+                "image": image.capped(tokens) if tokens < image.max_tokens else image.spec,
+                "video": self.video.capped(tokens) if self.video else None,
+            }
+        )
+
+    def describe(self, media: Sequence[PlannedMedia]) -> dict[str, Array]:
+        """The tensors to save beside embeddings, so that a prompt can be built from the file."""
+        arrays: dict[str, Array] = {
+            "media_kinds": np.array([KINDS.index(item.kind) for item in media], np.int64),
+            "media_tokens": np.array([item.tokens for item in media], np.int64),
+        }
+        for processor in self.by_kind.values():
+            arrays |= processor.describe(media)
+        return arrays
+
+    def _restore(self, saved: Embedded, width: int) -> Precomputed:
+        item = self.by_kind[saved.kind].restore(saved)
+        if saved.rows.shape != (item.tokens, width):
+            raise MMExportError(
+                f"{saved.label} has shape {saved.rows.shape}, and this model expects "
+                f"{(item.tokens, width)} for that {saved.kind}: encode it with this bundle"
+            )
+        return item
 
 
 def kind_of(item: Media) -> Kind:
@@ -57,103 +133,3 @@ def check_kinds(specs: MediaSpecs, items: Sequence[Media]) -> None:
             f"the conversation has {images} images, and this model takes only "
             f"{specs.max_images}: ask about each in a conversation of its own"
         )
-
-
-def plan_image(spec: ImageSpec, image: Image.Image) -> PlannedMedia:
-    if isinstance(spec, Tiles):
-        return TiledImage(spec, image)
-    return SquareImage(spec, image) if isinstance(spec, Square) else PatchedImage(spec, image)
-
-
-def plan_media(
-    specs: MediaSpecs, items: Sequence[Media], width: int, max_context: int
-) -> list[PlannedMedia]:
-    """`width` is that of the decoder's rows."""
-    check_kinds(specs, items)
-    planned: dict[int, PlannedMedia] = {}
-    for index, item in enumerate(items):
-        if isinstance(item, Embedded):
-            planned[index] = Precomputed(specs, width, item)
-        elif specs.audio and isinstance(item, Recording):
-            planned[index] = WindowedAudio(specs.audio, item, max_context)
-        elif specs.image and isinstance(item, Image.Image):
-            planned[index] = plan_image(specs.image, item)
-    # Videos can be made to fit, so they share what the others leave.
-    room = int(max_context * (1 - TEXT_SHARE)) - sum(each.tokens for each in planned.values())
-    videos = len(items) - len(planned)
-    for index, item in enumerate(items):
-        if specs.video and isinstance(item, Video):
-            budget = max(room // videos, int(max_context * LEAST_VIDEO_SHARE))
-            planned[index] = PatchedVideo(specs.video, item, budget)
-    return [planned[index] for index in range(len(items))]
-
-
-def prompt_text(specs: MediaSpecs, item: PlannedMedia, placeholder: str) -> str:
-    """What stands for an item in a prompt, with one token for each of its rows."""
-    if isinstance(specs.image, Tiles):
-        return tiles_text(specs.image, item.tile_grid, placeholder)
-    if isinstance(specs.image, Square) and specs.image.markers:
-        return (placeholder * (item.tokens - 2)).join(specs.image.markers)
-    return placeholder * item.tokens
-
-
-def describe(specs: MediaSpecs, media: Sequence[PlannedMedia]) -> dict[str, Array]:
-    """All that a prompt needs to know of the media besides their rows."""
-    arrays: dict[str, Array] = {
-        "media_kinds": np.array([KINDS.index(item.kind) for item in media], np.int64),
-        "media_tokens": np.array([item.tokens for item in media], np.int64),
-    }
-    if isinstance(specs.image, Patches):  # in patches, as transformers and vLLM count
-        merge = specs.image.merge_size
-        arrays["grid_thw"] = np.array([item.grid for item in media], np.int64) * [1, merge, merge]
-    if isinstance(specs.image, Tiles):
-        arrays["tile_grid"] = np.array([item.tile_grid for item in media], np.int64)
-    if any(item.kind == "video" for item in media):
-        arrays["seconds_per_step"] = np.array([item.seconds_per_step for item in media], np.float32)
-    return arrays
-
-
-class Precomputed(PlannedMedia):
-    def __init__(self, specs: MediaSpecs, width: int, item: Embedded) -> None:
-        self.kind, self.rows, self.seconds_per_step = item.kind, item.rows, item.seconds_per_step
-        self.grid = (1, 1, len(item.rows))
-        if specs.image is not None:
-            self._lay_out(specs.image, item)
-        if specs.video is not None:
-            self.frames = specs.video.frames_in(self.grid[0])
-        if item.rows.shape != (self.tokens, width):
-            raise MMExportError(
-                f"{item.label} has shape {item.rows.shape}, and this model expects "
-                f"{(self.tokens, width)} for that {item.kind}: encode it with this bundle"
-            )
-
-    def content(self) -> Iterator[bytes]:
-        yield b"rows"
-        yield self.rows.tobytes()
-
-    def tower_batches(self, most: int) -> Iterator[TowerInputs]:
-        return iter(())
-
-    def _lay_out(self, spec: ImageSpec, item: Embedded) -> None:
-        if isinstance(spec, Square):
-            self.grid = (1, 1, spec.tokens)
-            self.resized_size = spec.size
-        elif isinstance(spec, Tiles):
-            rows, columns = _required(item, "tile_grid", item.tile_grid, least=0)
-            self.tile_grid = (rows, columns) if rows * columns else (0, 0)
-            self.grid = (rows * columns + 1, 1, spec.tokens_per_tile)
-            self.resized_size = (max(columns, 1) * spec.tile_size, max(rows, 1) * spec.tile_size)
-        else:
-            steps, rows, columns = _required(item, "grid_thw", item.grid_thw, least=1)
-            self.grid = (steps, rows // spec.merge_size, columns // spec.merge_size)
-            self.resized_size = (columns * spec.patch_size, rows * spec.patch_size)
-
-
-def _required(
-    item: Embedded, name: str, grid: tuple[int, ...] | None, least: int
-) -> tuple[int, ...]:
-    if grid is None or min(grid) < least:
-        raise MMExportError(
-            f"{item.label} has no usable {name}, which this model needs: encode it with this bundle"
-        )
-    return grid

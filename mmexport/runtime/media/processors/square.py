@@ -1,13 +1,74 @@
 """Stretching an image to a tower's one size."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from PIL import Image
 
-from mmexport.runtime.bundle.preprocessing import Square
+from mmexport.runtime.bundle.components import Profile, Range
+from mmexport.runtime.bundle.preprocessing import Grid, Square
+from mmexport.runtime.errors import MMExportError
+from mmexport.runtime.media.io.embeddings import Embedded
 from mmexport.runtime.media.io.image import pixels_of
-from mmexport.runtime.media.processors.base import PlannedMedia, TowerInputs
-from mmexport.runtime.media.processors.image_ops import normalise, resize
+from mmexport.runtime.media.processors.base import (
+    ImageProcessor,
+    PlannedMedia,
+    Precomputed,
+    Preprocessed,
+    TensorPlan,
+    TowerInputs,
+    Values,
+    count_items,
+    reshaped,
+)
+from mmexport.runtime.media.processors.image_ops import normalise, resize, sample_image
+
+
+class SquareProcessor(ImageProcessor[Square]):
+    shorter_prompt = "shorten the prompt"
+
+    def __init__(self, spec: Square) -> None:
+        super().__init__(spec)
+        self.markers, self.min_tokens = spec.markers or (), spec.tokens
+
+    def plan(self, item: Image.Image, budget: int) -> PlannedMedia:
+        return SquareImage(self.spec, item)
+
+    def prompt_text(self, item: PlannedMedia, placeholder: str) -> str:
+        text = placeholder * (item.tokens - len(self.markers))
+        return text.join(self.markers) if self.markers else text
+
+    @property
+    def max_tokens(self) -> int:
+        return self.spec.tokens
+
+    def capped(self, tokens: int) -> Square:
+        raise MMExportError(
+            f"--max-image-tokens is {tokens}, and every image of this model takes {self.max_tokens}"
+        )
+
+    def profile(self, context: int, batch: int) -> Profile:
+        least, whole = ({"bands": n} | self.spec.axes_of(n) for n in (1, self.spec.side))
+        axes = {axis: Range.up_to(least[axis], size, size) for axis, size in whole.items()}
+        return {"items": Range.up_to(1, batch, batch)} | axes
+
+    def probe_inputs(self) -> tuple[TowerInputs, dict[str, int]]:
+        """Only the top band, since a whole image takes minutes on a CPU."""
+        inputs = next(SquareImage(self.spec, sample_image()).tower_batches(1))
+        return {"pixels": inputs["pixels"][:, :, :1]}, self.spec.axes_of(1)
+
+    def restore(self, saved: Embedded) -> Precomputed:
+        return Precomputed(saved, (1, 1, self.spec.tokens), self.spec.size)
+
+    def plan_tensor(self, values: Values, grid_thw: Any) -> TensorPlan:
+        spec = self.spec
+        count = count_items(values, (3, *spec.size), grid_thw)
+        bands = reshaped(values, (count, 3, spec.side, spec.token_edge, spec.size[0]))
+        images = Preprocessed("pixels", bands, (count, 1, spec.tokens), {}, spec.axes_of(spec.side))
+        return [images], [(spec.tokens, self.output_grid(images))] * count
+
+    def output_grid(self, item: PlannedMedia) -> Grid:
+        return 1, self.spec.side, self.spec.side
 
 
 class SquareImage(PlannedMedia):
