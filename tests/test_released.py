@@ -7,11 +7,13 @@ from pathlib import Path
 
 import pytest
 import typer
+from pydantic import BaseModel
 
 import mmexport
 from mmexport import Pipeline, cli
 from mmexport.export.options import BuildOptions
 from mmexport.export.rebuild import rebuild
+from mmexport.runtime.bundle import contract
 from mmexport.runtime.bundle.folder import Bundle
 from mmexport.runtime.bundle.manifest import Manifest
 from mmexport.runtime.enums import Lowering, Precision, Scheme, Target
@@ -21,6 +23,7 @@ from mmexport.runtime.sampling.params import Settings
 from mmexport.runtime.serving import service
 from mmexport.runtime.serving.openai import app
 from mmexport.runtime.serving.triton.schema import ports_of
+from tests.helpers.families import FAMILIES
 from tests.helpers.running import on_cpu
 from tests.helpers.support import CAT, ask, copy_of, edit_json, photo
 
@@ -60,17 +63,92 @@ def test_the_order_of_a_manifests_keys_means_nothing(bundle):
     assert second.render(turns) == first.render(turns) != first.render(turns, "base")
 
 
-def manifest_fields():
+def schema_paths(node, definitions, path=""):
+    """Each key path, with `*` for a list's items and a map's values, and then any fixed values."""
+    node = definitions[node["$ref"].rpartition("/")[2]] if "$ref" in node else node
+    if values := node.get("enum", [node["const"]] if "const" in node else []):
+        yield f"{path} = {' '.join(values)}"
+    for name, inner in node.get("properties", {}).items():
+        yield (own := f"{path}.{name}".removeprefix("."))
+        yield from schema_paths(inner, definitions, own)
+    for inner in node.get("anyOf", []) + node.get("oneOf", []):
+        yield from schema_paths(inner, definitions, path)
+    items = [node.get("items"), node.get("additionalProperties"), *node.get("prefixItems", [])]
+    for inner in (*items, *node.get("patternProperties", {}).values()):
+        if isinstance(inner, dict):
+            yield from schema_paths(inner, definitions, f"{path}.*")
+
+
+def written_paths(value, path=""):
+    """Of a model, as `schema_paths` names them."""
+    if isinstance(value, BaseModel):
+        for name in value.model_dump():
+            yield (own := f"{path}.{name}".removeprefix("."))
+            yield from written_paths(getattr(value, name), own)
+    elif isinstance(value, dict | tuple):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from written_paths(inner, f"{path}.*")
+
+
+def recorded(name):
+    return set((RELEASED / name).read_text().splitlines())
+
+
+def test_every_key_of_format_1_is_still_read():
+    """Also those that the released bundle lacks."""
     schema = Manifest.model_json_schema()
-    for name, each in {"Manifest": schema, **schema["$defs"]}.items():
-        required = each.get("required", [])
-        own = [field + "?" * (field not in required) for field in each.get("properties", {})]
-        yield f"{name}: {' '.join(own or each['enum'])}"
+    assert recorded("format-1.txt") <= set(schema_paths(schema, schema["$defs"]))
 
 
-def test_the_manifests_fields_are_those_on_record():
-    """Also those that the released bundle lacks. Within a format, only optional ones are added."""
-    assert list(manifest_fields()) == (RELEASED / "format-1.txt").read_text().splitlines()
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_bundle_that_uses_nothing_new_has_only_the_keys_of_0_1(bundle, family):
+    """Which refuses any other. A GPU's decoder has one more, since 0.1 would misread its graph."""
+    written = set(written_paths(bundle(family).manifest)) - recorded("format-1.txt")
+    assert {path.partition(".profiles")[0] for path in written} == {"decoders.*.targets.*.*"}
+    for decoder in bundle(family).manifest.decoders:
+        assert "profiles" not in decoder.targets[Target.CPU][0].model_dump()
+
+
+def test_a_rebuilt_bundle_states_the_running_version(tmp_path):
+    rebuild(RELEASED / "format-1", tmp_path / "new", BuildOptions(), print)
+    before, after = (
+        json.loads((folder / "manifest.json").read_bytes())
+        for folder in (RELEASED / "format-1", tmp_path / "new")
+    )
+    assert (before["mmexport_version"], after["mmexport_version"]) == ("0.1.0", cli.__version__)
+    assert after.keys() == before.keys()
+
+
+@pytest.mark.parametrize("key", ["digests", "file_sizes"])
+def test_a_manifest_without_its_checksums_is_damaged(tmp_path, key):
+    folder = copy_of(RELEASED / "format-1", tmp_path)
+    edit_json(folder / "manifest.json", lambda fields: fields.pop(key))
+    with pytest.raises(mmexport.MMExportError, match=f"damaged .{key} is missing"):
+        Pipeline(folder)
+
+
+def test_a_manifest_without_its_own_digest_counts_as_edited(tmp_path):
+    folder = copy_of(RELEASED / "format-1", tmp_path)
+    edit_json(folder / "manifest.json", lambda fields: fields.pop("own_digest"))
+    assert Bundle.open(folder).manifest_has_changed
+
+
+def graph_names(manifests):
+    yield f"block {contract.BLOCK}"
+    yield f"merge_index {contract.TEXT_ROW} {contract.FIRST_QUERY_ROW}"
+    for component in (each for manifest in manifests for each in manifest.components):
+        for name, profile in component.profiles.items():
+            yield from (f"{component.name} profile {name} {axis}" for axis in profile)
+        stages = component.targets[Target.TENSORRT_RTX]
+        ports = (name for each in (component, *stages) for name in each.ports)
+        for name in (name for name in ports if not name.startswith(("layers.", "embed."))):
+            yield f"{component.name} port {name.partition('.')[0]}"
+
+
+def test_the_names_of_ports_axes_and_profiles_are_those_on_record(bundle, variant):
+    """The runtime finds them by name, in bundles of every release."""
+    built = [*map(bundle, FAMILIES), variant("qwen2_vl", "fp16", "primitive")]
+    assert set(graph_names(each.manifest for each in built)) >= recorded("format-1-names.txt")
 
 
 def python_names():

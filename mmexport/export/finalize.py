@@ -1,12 +1,10 @@
 """From portable graphs to a checked bundle: the half of a build that needs no torch."""
 
-import json
 from collections.abc import Callable
 from dataclasses import replace
 
 import onnx_ir as ir
 
-from mmexport import __version__
 from mmexport.export.engines.builder import EngineJob
 from mmexport.export.engines.cache import cached_engine, find_engine
 from mmexport.export.lowering.lower import lower, ports_of, stage_graph
@@ -19,11 +17,9 @@ from mmexport.export.verify.probes import check_probes
 from mmexport.export.workspace import check_disk, flush, link
 from mmexport.runtime.bundle.components import Component, Engine, Quality, Stage
 from mmexport.runtime.bundle.folder import (
-    MANIFEST_FILE,
-    OWN_DIGEST,
     TOKENIZER_FILE,
     Bundle,
-    digest_of_fields,
+    write_manifest,
 )
 from mmexport.runtime.bundle.manifest import Manifest
 from mmexport.runtime.bundle.memory_estimate import ENGINE_OVER_WEIGHTS
@@ -63,7 +59,7 @@ def finalize(
         engine = _engine_for(job, earlier, progress)
         lowered[index] = job.stage.model_copy(update={"engine": engine})
 
-    manifest = _write_manifest(bundle, stages)
+    write_manifest(manifest := _with_stages(bundle, stages), bundle.folder)
     wanted = [t for t in changed if any(r.is_wanted for (_, of), r in plans.items() if of == t)]
     check_built(manifest, wanted, options.memory_budget)
     progress("checking the probes")
@@ -72,7 +68,8 @@ def finalize(
         raise MMExportError(f"the new bundle was discarded, because {failed}")
     if assess is not None:
         quality = assess(Bundle.open(bundle.folder))
-        manifest = _save(manifest.model_copy(update={"quality": quality}), bundle)
+        manifest = manifest.model_copy(update={"quality": quality})
+        write_manifest(manifest, bundle.folder)
     _check_quality(manifest.quality, options.quantization.max_kl)
     for path in bundle.folder.iterdir():
         if path.is_file():
@@ -174,7 +171,7 @@ def _check_disk(bundle: Bundle, jobs: list[EngineJob], earlier: Bundle | None) -
     check_disk(bundle.folder, 0, round(ENGINE_OVER_WEIGHTS * weights))
 
 
-def _write_manifest(bundle: Bundle, stages: Stages) -> Manifest:
+def _with_stages(bundle: Bundle, stages: Stages) -> Manifest:
     manifest = bundle.manifest
     large = [component.weights for component in manifest.components]
     large += [name for each in stages.values() for stage in each for name in stage.files[1:]]
@@ -186,15 +183,7 @@ def _write_manifest(bundle: Bundle, stages: Stages) -> Manifest:
     names += [name for each in stages.values() for stage in each for name in stage.files]
     names += [TOKENIZER_FILE] if manifest.decoders else []
     digests = {name: digest_of(bundle.folder / name) for name in names}
-    changes = {"file_sizes": sizes, "digests": digests, "mmexport_version": __version__}
-    return _save(manifest.model_copy(update=changes), bundle)
-
-
-def _save(manifest: Manifest, bundle: Bundle) -> Manifest:
-    fields = manifest.model_dump(mode="json")
-    fields[OWN_DIGEST] = digest_of_fields(fields)
-    (bundle.folder / MANIFEST_FILE).write_text(json.dumps(fields, indent=1), encoding="utf-8")
-    return manifest
+    return manifest.model_copy(update={"file_sizes": sizes, "digests": digests})
 
 
 def _check_quality(quality: Quality | None, max_kl: float | None) -> None:

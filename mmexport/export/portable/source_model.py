@@ -79,6 +79,8 @@ def plan_manifest(
         tower=tower,
         decoders=() if only_tower else tuple(decoders),
         queries=definition.queries,
+        file_sizes={},
+        digests={},
     )
     return with_limits(unlimited, limits)
 

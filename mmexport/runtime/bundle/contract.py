@@ -1,32 +1,26 @@
-"""The names and numbers that are part of the bundle format, though no manifest states them."""
+"""The names and numbers that are part of the bundle format, though no manifest states them.
+
+So are the names of all ports and axes, which `tests/released/` records.
+"""
 
 from typing import Any
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-)
+from pydantic import BaseModel, ConfigDict, Field
 
-# Ports of a stage that reads only the start of the cache: the numbers of the rows that it reads...
+# Profiles: the tower's, and the decoder's two.
+ENCODE, PREFILL, DECODE = "encode", "prefill", "decode"
+
+# The input of a stage that reads only a window of the KV cache: the numbers of the window's rows.
 CACHE_ROWS = "cache_rows"
-# ...and, if it cannot write there, the stem of the output that the runtime appends for it.
+# How the output's name begins that the runtime appends to the cache, for a stage that cannot.
 NEW_ROWS = "new_rows"
-
-
-BLOCK = 64  # inputs that share a 4-bit scale: the smallest that TensorRT 10 documents
-
-ENCODE = "encode"
-
-PREFILL = "prefill"
-
-DECODE = "decode"
-
-# How near each row came to another choice of experts. It explains differences, and is not judged.
+# The output that tells how near each token came to another choice of experts. It is not judged.
 ROUTING_MARGIN = "routing_margin"
 
-TEXT_ROW = -1
-FIRST_QUERY_ROW = -2  # and downwards
+# In the input `merge_index`: a text token, and the first learned query. Later queries count down.
+TEXT_ROW, FIRST_QUERY_ROW = -1, -2
+
+BLOCK = 64  # inputs that share a 4-bit scale: the smallest that TensorRT 10 documents
 
 
 class Record(BaseModel):

@@ -42,6 +42,13 @@ def digest_of_fields(fields: object) -> str:
     return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
 
 
+def write_manifest(manifest: Manifest, folder: Path) -> None:
+    """Writes `manifest.json` with the running version, by which an older reader asks to upgrade."""
+    fields = manifest.model_dump(mode="json") | {"mmexport_version": __version__}
+    fields[OWN_DIGEST] = digest_of_fields(fields)
+    (folder / MANIFEST_FILE).write_text(json.dumps(fields, indent=1), encoding="utf-8")
+
+
 @dataclass(frozen=True)
 class Bundle:
     folder: Path
@@ -83,7 +90,7 @@ class Bundle:
                     f"({problem}): upgrade mmexport"
                 ) from error
             raise MMExportError(f"{file} is damaged ({problem}): {_REMEDY}") from error
-        bundle = cls(folder, manifest, own_digest not in (None, digest_of_fields(fields)))
+        bundle = cls(folder, manifest, own_digest != digest_of_fields(fields))
         if bundle.manifest_has_changed:  # not refused, since a person may have meant it
             logger.warning("%s", bundle.manifest_complaint)
         return bundle

@@ -80,8 +80,8 @@ class Manifest(Record):
     quality: Quality | None = None  # of a quantised bundle
     devices: tuple[NonNegativeInt, ...] = Field((0,), min_length=1)  # the default GPUs
     # Of weights and engines, which a copy may cut short.
-    file_sizes: dict[FileName, int] = Field(default_factory=dict)
-    digests: dict[FileName, str] = Field(default_factory=dict)  # of every other file
+    file_sizes: dict[FileName, int]
+    digests: dict[FileName, str]  # of every other file
 
     @property
     def writes_text(self) -> bool:
