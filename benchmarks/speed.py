@@ -12,10 +12,10 @@ from benchmarks.quantization import MODEL, write_requests
 from mmexport.diagnostics.bench import Timing, bench, contender_of, speedup
 from mmexport.diagnostics.roofline import bytes_per_token
 from mmexport.export.sample_request import PROMPT
-from mmexport.runtime.backends.selection import SelectedBackends
 from mmexport.runtime.bundle.folder import Bundle
 from mmexport.runtime.enums import Target
-from mmexport.runtime.executor.executor import load_model
+from mmexport.runtime.executor.executor import Executor
+from mmexport.runtime.options import LoadOptions
 from tests.helpers import published
 from tests.helpers.media_files import write_audio
 from tests.helpers.support import CAT, PHOTOS, ask, speech
@@ -23,7 +23,7 @@ from tests.helpers.support import CAT, PHOTOS, ask, speech
 SMOLVLM, NEW_TOKENS = "SmolVLM-256M", 64
 MODELS, SCHEMES = (SMOLVLM, "Qwen2-VL-2B", "GLM-ASR-Nano"), ("fp32", "w8a8")
 RATIOS = ("tower", "first_token", "decode", "request")
-CPU = SelectedBackends(Target.CPU, Target.CPU, (0,))
+CPU = LoadOptions(target=Target.CPU).without_caches()
 
 
 def parse_arguments():
@@ -75,7 +75,7 @@ def measure(options, folder):
     """All sides take turns in one rotation. Prints a table, and returns each one's timing."""
     bundles, messages = bundles_of(options, folder)
     (first, bundle), *others = bundles.items()
-    peers = {name: contender_of(load_model(b, CPU), messages, NEW_TOKENS) for name, b in others}
+    peers = {name: contender_of(Executor.load(b, CPU), messages, NEW_TOKENS) for name, b in others}
     if options.llama_cpp:
         peers["llama.cpp"] = llama_cpp.contender(*options.llama_cpp, CAT, PROMPT, NEW_TOKENS)
     baseline, progress = bundle.manifest.source, partial(print, file=sys.stderr)

@@ -11,8 +11,8 @@ from mmexport import Pipeline, cli
 from mmexport.commands.options import spread_files
 from mmexport.diagnostics import roofline
 from mmexport.diagnostics.bench import bench, report_lines
-from mmexport.runtime.backends.selection import SelectedBackends
 from mmexport.runtime.enums import Target
+from mmexport.runtime.options import LoadOptions
 from tests.helpers import source_model
 from tests.helpers.support import (
     CAT,
@@ -183,7 +183,7 @@ def test_bench_measures_a_gpus_memory_and_bandwidth(bundle, request, monkeypatch
     built = bundle("qwen2_vl", "fp16")  # before the stand-ins take the libraries' places
     request.getfixturevalue("stand_in_gpu").accept_engines_of(built)
     monkeypatch.setattr(roofline, "_STREAMED_BYTES", 1 << 20)
-    chosen = SelectedBackends(Target.TENSORRT_RTX, Target.TENSORRT_RTX, (0,))
-    report = bench(built, chosen, ask("Say.", CAT), 3, 1, None, print)
+    options = LoadOptions(target=Target.TENSORRT_RTX)
+    report = bench(built, options, ask("Say.", CAT), 3, 1, None, print)
     assert report["peak_bytes"]["gpu"] > 3 * 2 * 3 * 2 * 704 * 16 * 2  # the cache alone
     assert "on the gpu" in "".join(report_lines(report))

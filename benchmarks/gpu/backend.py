@@ -77,7 +77,7 @@ def load(bundle: Bundle, target: Target) -> Executor:
     placement = place(bundle.manifest, target, target, (0,))
     for backend in (*placement.tower, *placement.decoder):
         backend.compiles_eagerly = True  # or TensorRT-RTX's general kernels would be timed
-    model = Executor(bundle, placement, proves=True)
+    model = Executor(bundle, placement, probes=True)
     model.preload(tower=True)
     return model
 
@@ -87,7 +87,7 @@ def step_seconds(model: Executor, prompt: Prompt, batch: int, tokens: int) -> fl
     settings, started = greedy_in_full(model.manifest, tokens + batch + 1), perf_counter()
     room = model.manifest.limits.max_context - len(prompt)
     requests = [Request(prompt, settings, model.vocabulary, room, started) for _ in range(batch)]
-    scheduler = model.intake.scheduler
+    scheduler = model.scheduler
 
     def run() -> tuple[float, int]:
         rows = model.tower.encode(prompt.media)

@@ -16,7 +16,7 @@ from mmexport.runtime.backends.selection import SelectedBackends
 from mmexport.runtime.bundle.folder import Bundle
 from mmexport.runtime.enums import Precision, Target
 from mmexport.runtime.errors import MMExportError
-from mmexport.runtime.executor.executor import load_model
+from mmexport.runtime.executor.executor import Executor
 from mmexport.runtime.inputs.messages import read_messages
 
 
@@ -26,7 +26,7 @@ def export(job: Job) -> Facts:
     limits = LimitOptions(context, 1, job.max_image_tokens)
     options = BuildOptions([Target.CPU], Precision.FP32, limits)
     bundle, _ = build(job.source, job.scratch / "cpu", options, print)
-    model = load_model(bundle, SelectedBackends(Target.CPU, Target.CPU, (0,)))
+    model = Executor.load_on(bundle, SelectedBackends(Target.CPU, Target.CPU, (0,)))
     prompt = model.prompt_builder(read_messages(job.messages))
     if len(prompt) + job.longest_answer > context:
         raise MMExportError(

@@ -13,9 +13,8 @@ from mmexport.runtime.backends.base import Tensor
 from mmexport.runtime.bundle.manifest import Manifest
 from mmexport.runtime.errors import non_finite_error
 from mmexport.runtime.executor.executor import Executor
-from mmexport.runtime.inputs.prompt import Prompt
+from mmexport.runtime.inputs.prompt import Prompt, media_and_prompt
 from mmexport.runtime.media.processors.base import PlannedMedia
-from mmexport.runtime.media.processors.registry import Processors
 from mmexport.runtime.runners.decoder import DecoderRunner, Prediction
 from mmexport.runtime.utils import Array
 
@@ -27,15 +26,9 @@ LARGEST_BATCH = 32
 def prepare(model: Executor, sample: Sample) -> tuple[Sequence[PlannedMedia], Prompt | None]:
     """A tower's own bundle has no prompt."""
     manifest = model.manifest
+    builder = model.prompt_builder if manifest.decoders else None
     with sample.named_in_errors():
-        turns = sample.turns(manifest.media)
-        if manifest.decoders:
-            prompt = model.prompt_builder(turns)
-            return prompt.media, prompt
-        items = [item for turn in turns for item in turn.media]
-        return Processors(manifest.media).plan(
-            items, manifest.row_width, manifest.limits.max_context
-        ), None
+        return media_and_prompt(manifest, sample.turns(manifest.media), builder)
 
 
 def measure(model: Executor, samples: Sequence[Sample], expected: TensorStore) -> dict[str, float]:

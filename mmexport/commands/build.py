@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from mmexport.commands.options import Devices, Revision, byte_size, device_numbers, needs, progress
+from mmexport.commands.options import Devices, Revision, byte_size, needs, progress
 from mmexport.runtime.enums import Choice, Lowering, Precision, Scheme, Target
 from mmexport.runtime.errors import MMExportError
 
@@ -85,6 +85,7 @@ def build(
     from mmexport.export.options import BuildOptions, LimitOptions, QuantizationOptions
     from mmexport.runtime.bundle.folder import is_or_was_bundle
     from mmexport.runtime.bundle.manifest import Source
+    from mmexport.runtime.options import parse_devices
 
     options = BuildOptions(
         targets=target or (),
@@ -97,7 +98,7 @@ def build(
         lowering=lowering,
         stages=stages,
         tower_stages=tower_stages,
-        devices=device_numbers(devices),
+        devices=parse_devices(devices),
         memory_budget=None
         if memory_budget is None
         else byte_size("--memory-budget", memory_budget),

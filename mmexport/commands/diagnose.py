@@ -1,7 +1,6 @@
 """The commands that examine a bundle or the machine."""
 
 import json
-from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Annotated
@@ -22,7 +21,7 @@ from mmexport.commands.options import (
     System,
     TowerBackend,
     Videos,
-    device_numbers,
+    load_options,
     needs,
     progress,
 )
@@ -76,11 +75,10 @@ def verify(
     from mmexport.runtime.bundle.folder import Bundle
     from mmexport.runtime.bundle.manifest import Source
     from mmexport.runtime.inputs.messages import read_messages
+    from mmexport.runtime.options import parse_devices
 
     opened = Bundle.open(bundle)
-    if numbers := device_numbers(devices):
-        on_devices = opened.manifest.model_copy(update={"devices": tuple(numbers)})
-        opened = replace(opened, manifest=on_devices)
+    opened = opened.on_devices(parse_devices(devices) or opened.manifest.devices)
     targets = built_targets(opened, target)
     check_files(opened)
     checks = check_probes(opened, targets)
@@ -129,10 +127,8 @@ def bench(
     """Time each stage, and compare with a baseline and with what this machine can do."""
     from mmexport.diagnostics.bench import bench, report_lines
     from mmexport.export.sample_request import request_or_sample
-    from mmexport.runtime.backends.selection import select_backends
     from mmexport.runtime.bundle.folder import Bundle
     from mmexport.runtime.bundle.manifest import Source
-    from mmexport.runtime.options import Wishes
 
     opened = Bundle.open(bundle)
     source = None
@@ -146,10 +142,8 @@ def bench(
     messages = request_or_sample(
         opened.manifest.media, prompt, MediaOptions(images, videos, audio).parts
     )
-    chosen = select_backends(
-        opened, Wishes(target, tower_backend, decoder_backend, device_numbers(devices))
-    )
-    report = bench(opened, chosen, messages, max_new_tokens, runs, source, progress)
+    options = load_options(target, tower_backend, decoder_backend, devices)
+    report = bench(opened, options, messages, max_new_tokens, runs, source, progress)
     print(json.dumps(report) if as_json else "\n".join(report_lines(report)))
 
 

@@ -5,12 +5,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from mmexport.runtime.enums import Target
 from mmexport.runtime.errors import MMExportError, install_hint
+
+if TYPE_CHECKING:
+    from mmexport.runtime.options import LoadOptions
 
 FILE_LISTS = ("--image", "--video", "--audio")
 
@@ -79,13 +82,22 @@ def spread_files(arguments: list[str]) -> list[str]:
     return spread
 
 
-def device_numbers(text: str | None) -> list[int] | None:
-    if text is None:
-        return None
-    words = [word.strip() for word in text.split(",")]
-    if not all(word.isdecimal() for word in words) or len(set(map(int, words))) < len(words):
-        raise MMExportError(f"--devices is {text!r}: list GPU numbers, each once, as in 0,1")
-    return list(map(int, words))
+def load_options(
+    target: Target | None,
+    tower_backend: Target | None,
+    decoder_backend: Target | None,
+    devices: str | None,
+    **sizes: int | str | None,
+) -> "LoadOptions":
+    from mmexport.runtime.options import LoadOptions, parse_devices
+
+    return LoadOptions.of(
+        target=target,
+        tower_backend=tower_backend,
+        decoder_backend=decoder_backend,
+        devices=parse_devices(devices),
+        **sizes,
+    )
 
 
 def byte_size(option: str, text: str) -> int:

@@ -24,7 +24,7 @@ from mmexport.commands.options import (
     TowerBackend,
     TowerCache,
     Videos,
-    device_numbers,
+    load_options,
     needs,
     progress,
 )
@@ -32,7 +32,7 @@ from mmexport.runtime.errors import MMExportError
 
 if TYPE_CHECKING:
     from mmexport.runtime.executor.executor import Executor
-    from mmexport.runtime.options import Wishes
+    from mmexport.runtime.options import LoadOptions
     from mmexport.runtime.result import Answer
     from mmexport.runtime.serving.batch import OfflineBatch
 
@@ -90,12 +90,10 @@ def run(
     as_json: AsJson = False,
 ) -> None:
     """Stream an answer. Sampling defaults come from the checkpoint's generation config."""
-    from mmexport.runtime.backends.selection import select_backends
     from mmexport.runtime.bundle.folder import Bundle
-    from mmexport.runtime.executor.executor import load_model
+    from mmexport.runtime.executor.executor import Executor
     from mmexport.runtime.inputs.json_requests import parse_object
     from mmexport.runtime.inputs.messages import read_messages, single_question
-    from mmexport.runtime.options import Capacity, Wishes
     from mmexport.runtime.sampling.params import Settings, resolve_params
     from mmexport.runtime.serving.batch import OfflineBatch
 
@@ -112,9 +110,15 @@ def run(
     # Read first, so that a bad file is not reported only after a long build.
     turns = [] if requests else read_messages(single_question(prompt, media.parts, system))
     schema = parse_object(json_schema.read_bytes(), str(json_schema)) if json_schema else None
-    capacity = Capacity.of(prefix_cache=prefix_cache, tower_cache=tower_cache)
-    wishes = Wishes(target, tower_backend, decoder_backend, device_numbers(devices))
-    opened = Bundle.open(_bundle_for(bundle, revision, wishes))
+    options = load_options(
+        target,
+        tower_backend,
+        decoder_backend,
+        devices,
+        prefix_cache=prefix_cache,
+        tower_cache=tower_cache,
+    )
+    opened = Bundle.open(_bundle_for(bundle, revision, options))
     opened.manifest.require_text()
     settings = Settings(
         max_new_tokens=max_new_tokens,
@@ -130,11 +134,9 @@ def run(
     sampling = resolve_params(opened.manifest.sampling, settings)
     if requests and output:
         batch = OfflineBatch(requests, output, opened.manifest, sampling, template)
-        _run_batch(
-            batch, load_model(opened, select_backends(opened, wishes), capacity=capacity), output
-        )
+        _run_batch(batch, Executor.load(opened, options), output)
     else:
-        model = load_model(opened, select_backends(opened, wishes), turns)
+        model = Executor.load(opened, options.without_caches(), turns)
         _print_answer(model.answer(turns, sampling, template, translate_to), as_json)
 
 
@@ -149,8 +151,8 @@ def _run_batch(batch: "OfflineBatch", model: "Executor", output: Path) -> None:
         task = bar.add_task("answering", total=batch.total, completed=earlier)
         batch.run(model, lambda: bar.advance(task))
     failed = [str(record["line"]) for record in batch.results.records if "error" in record]
-    lines = f"; these lines failed: {', '.join(failed[:20])}{', ...' * (len(failed) > 20)}"
-    progress(f"{batch.total - len(failed)} answers are in {output}{lines * bool(failed)}")
+    lines = f"; these lines failed: {', '.join(failed[:20])}{', ...' if failed[20:] else ''}"
+    progress(f"{batch.total - len(failed)} answers are in {output}{lines if failed else ''}")
 
 
 def _print_answer(answer: "Answer", as_json: bool) -> None:
@@ -169,7 +171,7 @@ def _print_answer(answer: "Answer", as_json: bool) -> None:
         progress(f"cut off by --max-new-tokens or the bundle's --max-context: {what}")
 
 
-def _bundle_for(model: str, revision: str | None, wishes: "Wishes") -> Path:
+def _bundle_for(model: str, revision: str | None, options: "LoadOptions") -> Path:
     from mmexport.runtime.bundle.folder import is_or_was_bundle
     from mmexport.runtime.bundle.manifest import Source
 
@@ -180,7 +182,7 @@ def _bundle_for(model: str, revision: str | None, wishes: "Wishes") -> Path:
     with needs("export", f"{model} is not a bundle, and building it"):
         from mmexport.export.auto_build import cached_bundle
 
-        return cached_bundle(Source(model=model, revision=revision), wishes, progress)
+        return cached_bundle(Source(model=model, revision=revision), options, progress)
 
 
 def encode(
@@ -201,12 +203,10 @@ def encode(
     devices: Devices = None,
 ) -> None:
     """Write the tower's rows, which `run` takes in place of the media, and any hidden states."""
-    from mmexport.runtime.backends.selection import select_backends
     from mmexport.runtime.bundle.folder import Bundle
-    from mmexport.runtime.executor.executor import load_model
+    from mmexport.runtime.executor.executor import Executor
     from mmexport.runtime.inputs.messages import read_messages, single_question
     from mmexport.runtime.media.io.embeddings import check_destination, save_arrays
-    from mmexport.runtime.options import Wishes
 
     check_destination(output)
     media = MediaOptions(images, videos, audio, fps, max_frames)
@@ -216,9 +216,8 @@ def encode(
         )
     turns = read_messages(single_question(prompt, media.parts, system))
     opened = Bundle.open(bundle)
-    wishes = Wishes(target, tower_backend, decoder_backend, device_numbers(devices))
-    chosen = select_backends(opened, wishes, decoder=opened.manifest.gives_states)
-    arrays = load_model(opened, chosen, turns).encode(turns)
+    options = load_options(target, tower_backend, decoder_backend, devices).without_caches()
+    arrays = Executor.load(opened, options, turns, opened.manifest.gives_states).encode(turns)
     save_arrays(arrays, output)
     print(
         *(f"{name}: {array.dtype} {list(array.shape)}" for name, array in arrays.items()), sep="\n"

@@ -15,7 +15,7 @@ from mmexport.commands.options import (
     TowerBackend,
     TowerCache,
     byte_size,
-    device_numbers,
+    load_options,
     needs,
     progress,
 )
@@ -49,10 +49,8 @@ def serve(
     devices: Devices = None,
 ) -> None:
     """Answer OpenAI's chat and audio API over HTTP."""
-    from mmexport.runtime.backends.selection import select_backends
     from mmexport.runtime.bundle.folder import Bundle
-    from mmexport.runtime.executor.executor import load_model
-    from mmexport.runtime.options import Capacity, Wishes
+    from mmexport.runtime.executor.executor import Executor
 
     with needs("serve"):
         import python_multipart  # noqa: F401  (or else it would be missed at the first upload)
@@ -63,12 +61,19 @@ def serve(
     if api_key is not None and not api_key.strip():
         raise MMExportError("--api-key or MMEXPORT_API_KEY is empty: give a key, or leave it out")
     max_body = byte_size("--max-body-size", max_body_size)
-    capacity = Capacity.of(max_queue=max_queue, prefix_cache=prefix_cache, tower_cache=tower_cache)
+    options = load_options(
+        target,
+        tower_backend,
+        decoder_backend,
+        devices,
+        max_queue=max_queue,
+        prefix_cache=prefix_cache,
+        tower_cache=tower_cache,
+    )
     opened = Bundle.open(bundle)
     opened.manifest.require_text()
-    wishes = Wishes(target, tower_backend, decoder_backend, device_numbers(devices))
     with reserve(host, port) as server:
-        model = load_model(opened, select_backends(opened, wishes), capacity=capacity)
+        model = Executor.load(opened, options)
         model.prepare()
         app = create_app(model, name or bundle.resolve().name, api_key, max_body)
         serve(app, server)
@@ -102,17 +107,20 @@ def triton(
 ) -> None:
     """Add a bundle to a Triton model repository, and print the commands that serve it."""
     from mmexport.runtime.bundle.folder import Bundle
-    from mmexport.runtime.options import Capacity, Wishes
 
     with needs("engines"):
         from mmexport.export.triton import repository
         from mmexport.export.triton.deployment import TritonOptions
-    options = TritonOptions(
-        Wishes(target, tower_backend, decoder_backend, device_numbers(devices)),
-        instances,
-        native_tower,
-        Capacity.of(max_queue=max_queue, prefix_cache=prefix_cache, tower_cache=tower_cache),
+    load = load_options(
+        target,
+        tower_backend,
+        decoder_backend,
+        devices,
+        max_queue=max_queue,
+        prefix_cache=prefix_cache,
+        tower_cache=tower_cache,
     )
+    options = TritonOptions(load, instances, native_tower)
     if bundle is not None:
         name = repository.default_name(bundle) if name is None else name
         commands = repository.add_version(

@@ -17,13 +17,14 @@ from mmexport.diagnostics.roofline import (
 )
 from mmexport.runtime.backends.base import HOST
 from mmexport.runtime.backends.cuda import Cuda
-from mmexport.runtime.backends.selection import SelectedBackends
+from mmexport.runtime.backends.selection import SelectedBackends, select_backends
 from mmexport.runtime.bundle.folder import Bundle
 from mmexport.runtime.bundle.manifest import Manifest, Source
 from mmexport.runtime.enums import Target
 from mmexport.runtime.errors import MMExportError
-from mmexport.runtime.executor.executor import Executor, load_model
+from mmexport.runtime.executor.executor import Executor
 from mmexport.runtime.inputs.messages import Messages, read_messages
+from mmexport.runtime.options import LoadOptions
 from mmexport.runtime.result import finish
 from mmexport.runtime.sampling.params import SamplingParams, resolve_params
 from mmexport.runtime.utils import compute_threads, size_text
@@ -48,7 +49,7 @@ Contender = Callable[[], tuple[list[int], Timing]]
 
 def bench(
     bundle: Bundle,
-    chosen: SelectedBackends,
+    options: LoadOptions,
     messages: Messages,
     new_tokens: int,
     runs: int,
@@ -59,6 +60,7 @@ def bench(
     """Medians over `runs`, after a warm-up. End tokens are ignored, so the work is always equal."""
     manifest = bundle.manifest
     manifest.require_text()
+    chosen = select_backends(bundle, options)
     on_gpu = {chosen.tower, chosen.decoder} != {Target.CPU}
     gpus = [Cuda(device) for device in chosen.devices] if on_gpu else []
     progress("warming up")
@@ -66,7 +68,7 @@ def bench(
         peak_memory(resident_bytes) as host_peak,
         peak_memory(lambda: sum(map(gpu_bytes, gpus))) as gpu_peak,
     ):
-        model = load_model(bundle, chosen)
+        model = Executor.load_on(bundle, chosen)
         prompt = model.prompt_builder(read_messages(messages))
         _check_room(len(prompt), new_tokens, manifest.limits.max_context)
         contenders: dict[str, Contender] = {"mmexport": contender_of(model, messages, new_tokens)}

@@ -51,7 +51,7 @@ def describe(bundle: Bundle, with_shapes: bool = True) -> str:
 
 def _target_text(manifest: Manifest, target: Target) -> str:
     components = [each for each in manifest.components if target in each.targets]
-    notes = [f"{components[0].name} only"] * (len(components) < len(manifest.components))
+    notes = [f"{components[0].name} only"] if len(components) < len(manifest.components) else []
     if lacking := [each.name for each in components if each.lacks_engines(target)]:
         whose = "" if len(lacking) == len(components) else f" for the {lacking[0]}"
         notes.append(f"no engines{whose}")
@@ -73,7 +73,7 @@ def _calibration_lines(component: Component, with_peaks: bool) -> Iterator[str]:
         highest = sorted(export.peaks.items(), key=lambda each: -each[1])[:3]
         remedy = "; too near fp16's 65,504, so its state is fp32 and those matmuls are rescaled"
         peaks = ", ".join(f"{step} {peak:,.0f}" for step, peak in highest)
-        yield f"  peaks    {peaks}{remedy * export.is_widened}"
+        yield f"  peaks    {peaks}{remedy if export.is_widened else ''}"
 
 
 def _profile_lines(component: Component) -> Iterator[str]:

@@ -14,20 +14,20 @@ from mmexport.runtime.bundle.manifest import Source
 from mmexport.runtime.disk_cache import own_cache_root
 from mmexport.runtime.enums import Target
 from mmexport.runtime.errors import MMExportError
-from mmexport.runtime.options import Wishes
+from mmexport.runtime.options import LoadOptions
 from mmexport.runtime.utils import key_of
 
 
-def cached_bundle(source: Source, wishes: Wishes, progress: Progress) -> Path:
+def cached_bundle(source: Source, load: LoadOptions, progress: Progress) -> Path:
     """Builds, unless a whole bundle of these very files for this machine is there."""
     target, tower, decoder = (
-        n and Target(n) for n in (wishes.target, wishes.tower, wishes.decoder)
+        n and Target(n) for n in (load.target, load.tower_backend, load.decoder_backend)
     )
     options = BuildOptions(
         targets=[target] if target else [],
         tower_backend=tower or None,
         decoder_backend=decoder or None,
-        devices=wishes.devices,
+        devices=load.devices,
     )
     wanted = with_defaults(named_targets(options, only_tower=False), options)
     devices = options.devices or [0]

@@ -66,7 +66,7 @@ def matches_digest(path: Path, digest: str) -> bool:
     return path.is_file() and (digest_of(path) == digest or digest_of(path, afresh=True) == digest)
 
 
-@lru_cache
+@lru_cache  # or with the cache folder turned off, a load would hash its weights several times
 def _remembered(path: Path, stamp: tuple[int, ...]) -> str:
     known = DiskCacheEntry("digests", stamp).read()
     return known.decode() if len(known) == 2 * hashlib.sha256().digest_size else _read(path)

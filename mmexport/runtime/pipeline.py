@@ -6,11 +6,10 @@ from contextlib import closing
 
 from typing_extensions import Unpack
 
-from mmexport.runtime.backends.selection import select_backends
 from mmexport.runtime.bundle.folder import Bundle
-from mmexport.runtime.executor.executor import load_model
+from mmexport.runtime.executor.executor import Executor
 from mmexport.runtime.inputs.messages import Messages, read_messages, single_question
-from mmexport.runtime.options import Capacity, Wishes
+from mmexport.runtime.options import LoadOptions
 from mmexport.runtime.result import Answer, Logprob, Result, Segment, finish
 from mmexport.runtime.sampling.params import Settings, resolve_params
 from mmexport.runtime.utils import Array
@@ -33,25 +32,28 @@ class Pipeline:
         prefix_cache: int | str | None = None,
         tower_cache: int | str | None = None,
     ) -> None:
-        capacity = Capacity.of(
-            max_queue=max_queue, prefix_cache=prefix_cache, tower_cache=tower_cache
+        options = LoadOptions.of(
+            target=target,
+            tower_backend=tower_backend,
+            decoder_backend=decoder_backend,
+            devices=devices,
+            max_queue=max_queue,
+            prefix_cache=prefix_cache,
+            tower_cache=tower_cache,
         )
         opened = Bundle.open(bundle)
         opened.manifest.require_decoder()
-        self._chosen = select_backends(
-            opened, Wishes(target, tower_backend, decoder_backend, devices)
-        )
-        self._model = load_model(opened, self._chosen, capacity=capacity)
+        self._executor = Executor.load(opened, options)
 
     @property
     def target(self) -> str:
         """The target that runs the decoder."""
-        return str(self._chosen.decoder)
+        return str(self._executor.selected.decoder)
 
     @property
     def tower_backend(self) -> str:
         """The target that runs the tower."""
-        return str(self._chosen.tower)
+        return str(self._executor.selected.tower)
 
     def generate(
         self, messages: Messages, *, template: str | None = None, **settings: Unpack[Settings]
@@ -79,7 +81,7 @@ class Pipeline:
 
     def encode(self, messages: Messages) -> dict[str, Array]:
         """The tower's rows for the messages' media and, where a model gives them, its states."""
-        return self._model.encode(read_messages(messages))
+        return self._executor.encode(read_messages(messages))
 
     def _answer(
         self,
@@ -88,8 +90,8 @@ class Pipeline:
         template: str | None,
         translate_to: str | None = None,
     ) -> Answer:
-        sampling = resolve_params(self._model.manifest.sampling, settings)
-        return self._model.answer(read_messages(messages), sampling, template, translate_to)
+        sampling = resolve_params(self._executor.manifest.sampling, settings)
+        return self._executor.answer(read_messages(messages), sampling, template, translate_to)
 
 
 def _texts_of(answer: Answer) -> Generator[str, None, None]:

@@ -58,11 +58,13 @@ class Delta(NamedTuple):
 Answer = Generator[Delta, None, Result]
 
 
-def finish(answer: Answer, on_delta: Callable[[Delta], object] = len) -> Result:
+def finish(answer: Answer, on_delta: Callable[[Delta], object] | None = None) -> Result:
     with closing(answer):
         while True:
             try:
-                on_delta(next(answer))
+                delta = next(answer)
             except StopIteration as end:
                 result: Result = end.value
                 return result
+            if on_delta:
+                on_delta(delta)

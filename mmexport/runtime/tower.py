@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
@@ -13,16 +13,15 @@ import numpy as np
 from mmexport.runtime.backends.base import HOST, Tensor, host_view
 from mmexport.runtime.backends.cuda_memory import CudaMemory
 from mmexport.runtime.backends.dlpack import DLPackTensor, borrow
-from mmexport.runtime.backends.selection import select_backends
 from mmexport.runtime.bundle.folder import Bundle
 from mmexport.runtime.bundle.preprocessing import Grid
 from mmexport.runtime.errors import MMExportError
-from mmexport.runtime.executor.executor import load_model
+from mmexport.runtime.executor.executor import Executor
 from mmexport.runtime.inputs.messages import read_parts
 from mmexport.runtime.media.io.embeddings import Embedded
 from mmexport.runtime.media.processors.base import PlannedMedia, TowerInputs
 from mmexport.runtime.media.processors.registry import Processors
-from mmexport.runtime.options import Wishes
+from mmexport.runtime.options import LoadOptions
 from mmexport.runtime.utils import Array
 
 _PER_ITEM = ("pixels", "angles")  # any other input follows from the size alone
@@ -80,18 +79,20 @@ class Tower:
         device: int | None = None,
     ) -> None:
         opened = Bundle.open(bundle)
-        wishes = Wishes(tower=backend, devices=None if device is None else [device])
-        chosen = select_backends(opened, wishes, decoder=False)
-        self._chosen = replace(chosen, devices=chosen.devices[:1])  # that of the caller's stream
+        opened = opened.on_devices(opened.manifest.devices[:1])  # that of the caller's stream
+        options = LoadOptions.of(
+            tower_backend=backend, devices=None if device is None else [device]
+        )
+        executor = Executor.load(opened, options, decoder=False)
         self._manifest, self._processors = opened.manifest, Processors(opened.manifest.media)
-        self._runner = load_model(opened, self._chosen).tower
+        self._runner, self._target = executor.tower, executor.selected.tower
         self._memory = self._runner.runner.last_memory
         self._lock = threading.Lock()
 
     @property
     def backend(self) -> str:
         """The target that is running."""
-        return str(self._chosen.tower)
+        return str(self._target)
 
     def __call__(
         self, inputs: Any, grid_thw: Any = None, *, stream: Any = None

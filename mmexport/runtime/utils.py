@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import re
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +14,7 @@ from typing import Any, TypeVar
 import ml_dtypes  # noqa: F401  (teaches numpy the name "bfloat16")
 import psutil
 from numpy.typing import NDArray
+from packaging.version import Version
 from pydantic import TypeAdapter, ValidationError
 
 from mmexport.runtime.errors import MMExportError
@@ -108,4 +108,4 @@ def size_text(nbytes: float) -> str:
 
 
 def version_numbers(version: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d{1,9}", version)))
+    return Version(version).release

@@ -16,7 +16,7 @@ from mmexport.runtime.backends.selection import SelectedBackends
 from mmexport.runtime.bundle.folder import Bundle
 from mmexport.runtime.bundle.manifest import Source
 from mmexport.runtime.enums import Lowering, Scheme, Target
-from mmexport.runtime.executor.executor import load_model
+from mmexport.runtime.executor.executor import Executor
 from tests.export.lowering.test_primitive import check_published
 from tests.helpers import checkpoints
 from tests.helpers.executions import RTX
@@ -164,7 +164,7 @@ def test_a_primitive_decoder_has_weight_only_matmuls_in_int4_blocks_alone(
 def test_the_gpu_executors_take_a_quantised_bundle(quantized, checkpoint, request, target):
     built = quantized("qwen2_vl", "w8a8")
     request.getfixturevalue("stand_in_gpu").accept_engines_of(built)
-    model = load_model(built, SelectedBackends(target, target, (0,)))
+    model = Executor.load_on(built, SelectedBackends(target, target, (0,)))
     assert distance_from_source(model, checkpoint, "qwen2_vl") < TOLERANCES["w8a8"]
 
 
@@ -201,7 +201,9 @@ def test_a_request_is_not_affected_by_its_neighbours(quantized, scheme):
 
 def test_with_wider_blocks_an_answer_is_not_affected_by_the_prefix_cache(quantized, tmp_path):
     options = BuildOptions(limits=LimitOptions(max_batch=1))
-    built, _ = rebuild(quantized("qwen2_vl", "w8a8", "fp32").folder, tmp_path / "new", options, len)
+    built, _ = rebuild(
+        quantized("qwen2_vl", "w8a8", "fp32").folder, tmp_path / "new", options, print
+    )
     assert built.manifest.kernel_block(built.manifest.decoder, Scheme.W8A8) == 128
     cold, warm = Pipeline(built.folder, prefix_cache=0), Pipeline(built.folder)
     others = warm.generate(ask("~" * 40), max_new_tokens=1).prompt_tokens - 40

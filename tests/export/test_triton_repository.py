@@ -15,17 +15,15 @@ from mmexport.export.triton import repository
 from mmexport.export.triton.deployment import TritonOptions
 from mmexport.runtime.bundle.folder import Bundle
 from mmexport.runtime.errors import MMExportError
-from mmexport.runtime.options import Wishes
+from mmexport.runtime.options import LoadOptions
 from tests.helpers.families import FAMILIES
 from tests.helpers.support import copy_of, edit_json, error_of, mmexport
 
 TYPES = {1: "FP32", 6: "INT32", 9: "BOOL", 10: "FP16", 16: "BF16"}
 
 
-def add(
-    built, root, name="m", version=None, progress=print, native=False, instances=None, **wishes
-):
-    options = TritonOptions(Wishes(**wishes), instances, native)
+def add(built, root, name="m", version=None, progress=print, native=False, instances=None, **load):
+    options = TritonOptions(LoadOptions.of(**load), instances, native)
     return repository.add_version(built, root / "models", name, version, options, progress)
 
 

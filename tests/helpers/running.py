@@ -9,7 +9,7 @@ from mmexport.runtime.backends.availability import unusable_reason
 from mmexport.runtime.backends.ort import OrtBackend
 from mmexport.runtime.backends.selection import Placement, SelectedBackends
 from mmexport.runtime.enums import Target
-from mmexport.runtime.executor.executor import Executor, load_model
+from mmexport.runtime.executor.executor import Executor
 from mmexport.runtime.inputs.messages import read_messages
 from tests.helpers.families import answered_conversations
 
@@ -25,14 +25,14 @@ def loaded(variant, name, execution, stand_in):
         if reason := unusable_reason(target):
             pytest.skip(reason)
         built = variant(name, precision, kind, (target,))
-        return load_model(built, SelectedBackends(target, target, (0,)))
+        return Executor.load_on(built, SelectedBackends(target, target, (0,)))
     built = variant(name, precision, kind)
     if where == "stand-in":
         stand_in().accept_engines_of(built)
     elif target != Target.CPU:
         return Executor(built, Placement.on(CpuCheckBackend(target)))
     # With three GPUs for four stages, a decoder or a tower spans two.
-    return load_model(built, SelectedBackends(target, target, (2, 0, 1) if kind else (0,)))
+    return Executor.load_on(built, SelectedBackends(target, target, (2, 0, 1) if kind else (0,)))
 
 
 def prompt_of(model, messages):

@@ -8,7 +8,7 @@ from mmexport import MMExportError, Pipeline
 from mmexport.export.auto_build import cached_bundle
 from mmexport.runtime.bundle.folder import Bundle
 from mmexport.runtime.bundle.manifest import Source
-from mmexport.runtime.options import Wishes
+from mmexport.runtime.options import LoadOptions
 from tests.helpers.support import copy_of, edit_json, error_of, mmexport
 
 
@@ -80,7 +80,7 @@ def test_a_bundle_without_its_manifest_is_not_taken_for_a_checkpoint(bundle, tmp
 
 def test_a_damaged_bundle_in_the_cache_is_built_again(checkpoint, tmp_path, monkeypatch):
     monkeypatch.setenv("MMEXPORT_CACHE", str(tmp_path))
-    arguments = Source(model=str(checkpoint("idefics3"))), Wishes("cpu"), print
+    arguments = Source(model=str(checkpoint("idefics3"))), LoadOptions(target="cpu"), print
     weights = cached_bundle(*arguments) / "decoder.weights"
     whole = weights.read_bytes()
     weights.write_bytes(whole[:-1])

@@ -117,7 +117,7 @@ def test_whatever_comes_and_goes_every_answer_is_the_sources(bundle, checkpoint,
 
 def test_a_stream_gets_a_token_after_each_chunk_of_a_long_prefill(bundle):
     model = with_short_chunks(bundle("qwen2_vl"))
-    scheduler = model.intake.scheduler
+    scheduler = model.scheduler
     stream, long = request_for(model, ask("Say."), 200), request_for(model, ask("~" * 400), 1)
     for request in (stream, long):
         scheduler.add(request)

@@ -2,6 +2,7 @@
 
 import json
 import os
+from codecs import BOM_UTF8
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -53,6 +54,14 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise MMExportError(f"{path} should hold a JSON object: download it again")
     return fields
+
+
+def copy_without_bom(source: Path, folder: Path) -> None:
+    """transformers fails on a byte order mark in a config, and puts a template's in the prompt."""
+    if source.suffix != ".json":
+        (folder / source.name).write_bytes(source.read_bytes().removeprefix(BOM_UTF8))
+    elif fields := read_json(source):
+        (folder / source.name).write_text(json.dumps(fields))
 
 
 def read_config(folder: Path) -> dict[str, Any]:

@@ -183,6 +183,7 @@ def _explain(error: BaseException, source: Source) -> str:
                 f"check the name, and {log_in}"
             )
         return f"cannot be downloaded, since the hub answers HTTP {status}: try again later"
+    # The hub's own errors, and its HTTP library's, are OSErrors too.
     if type(error).__module__ == "builtins" and isinstance(error, OSError) and error.errno:
         return f"cannot be stored in the hub cache ({error}): make room, or set HF_HUB_CACHE"
     reason = " ".join(str(error.__cause__ or error).split())[:200]

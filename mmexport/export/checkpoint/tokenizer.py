@@ -3,7 +3,6 @@
 import base64
 import json
 import re
-import shutil
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -16,7 +15,7 @@ from PIL import Image
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from mmexport.export.checkpoint.files import is_present
+from mmexport.export.checkpoint.files import copy_without_bom, is_present
 from mmexport.export.checkpoint.generation_config import default_sampling
 from mmexport.export.checkpoint.hub import SLOW_TOKENIZER_FILES
 from mmexport.export.checkpoint.reader import Checkpoint
@@ -108,16 +107,13 @@ def _require_vocabulary(folder: Path, *forms: list[str]) -> list[str]:
 
 
 def _copy_tokenizer(checkpoint: Checkpoint, copy: Path) -> None:
-    """transformers fails on a byte order mark, and takes a broken link for an absent file."""
+    """Copies the files that transformers needs. It would take a broken link for an absent file."""
     forms = ["tokenizer.json"], SLOW_TOKENIZER_FILES, ["tokenizer.model"]
     names = [*_TOKENIZER_SETTINGS, *_require_vocabulary(checkpoint.folder, *forms)]
     if "merges.txt" in names and checkpoint.json("tokenizer_config.json").get("tokenizer_class"):
         names.remove("config.json")  # Tarsier2's would choose a class that cannot convert them
     for name in names:
-        if not name.endswith(".json"):
-            shutil.copyfile(checkpoint.folder / name, copy / name)
-        elif fields := checkpoint.json(name):
-            (copy / name).write_text(json.dumps(fields))
+        copy_without_bom(checkpoint.folder / name, copy)
 
 
 def _token(tokenizer: Tokenizer, wanted: int | str) -> str:

@@ -1,12 +1,12 @@
 """Quantised weights that a target needs in another encoding, and so in a file of its own."""
 
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
+from typing_extensions import Buffer
 
 from mmexport.export.lowering.editing import Editor, inputs_of
 from mmexport.runtime.utils import Array
@@ -37,6 +37,23 @@ class StoredQuantized:
         return tuple(self.values.shape.numpy())
 
 
+def unpack_int4(packed: Array) -> Array:
+    """Each int8 byte's two signed values, the low one first."""
+    return np.stack([packed << 4 >> 4, packed >> 4], axis=1)
+
+
+def append_tensor(
+    path: Path, name: str, dtype: ir.DataType, shape: Sequence[int], pieces: Iterable[Buffer]
+) -> ir.ExternalTensor:
+    """Writes a tensor at the next page of a weights file."""
+    with path.open("ab") as file:
+        file.write(bytes(-file.tell() % PAGE))
+        offset = file.tell()
+        file.writelines(pieces)
+        place = path.name, offset, file.tell() - offset
+    return ir.ExternalTensor(*place, dtype, shape=ir.Shape(shape), name=name, base_dir=path.parent)
+
+
 def array_of(tensor: ir.TensorProtocol, rows: range | None = None) -> Array:
     """4-bit values come as int8. onnx-ir's own reading refuses a file that has two names."""
     if not isinstance(tensor, ir.ExternalTensor):
@@ -47,7 +64,7 @@ def array_of(tensor: ir.TensorProtocol, rows: range | None = None) -> Array:
     start = (tensor.offset or 0) + size * rows.start // count
     raw = np.memmap(tensor.path, np.int8, "r", start, size * len(rows) // count)
     if tensor.dtype == ir.DataType.INT4:
-        return np.stack([raw << 4 >> 4, raw >> 4], axis=1).reshape(len(rows), *shape)
+        return unpack_int4(raw).reshape(len(rows), *shape)
     return raw.view(tensor.dtype.numpy()).reshape(len(rows), *shape)
 
 
@@ -83,20 +100,11 @@ def write_derived(model: ir.Model, path: Path) -> bool:
     if not values:
         return False
     path.unlink(missing_ok=True)  # it may be a link
-    with path.open("wb") as file:
-        for value in values:
-            lazy = value.const_value
-            assert lazy is not None
-            offset = file.seek(-file.tell() % PAGE, os.SEEK_CUR)
-            size = file.write(lazy.tobytes())
-            value.const_value = ir.ExternalTensor(
-                path.name,
-                offset,
-                size,
-                lazy.dtype,
-                shape=ir.Shape(lazy.shape.numpy()),
-                name=str(value.name),
-            )
+    for value in values:
+        lazy = value.const_value
+        assert lazy is not None
+        name, shape = str(value.name), lazy.shape.numpy()
+        value.const_value = append_tensor(path, name, lazy.dtype, shape, [lazy.tobytes()])
     return True
 
 

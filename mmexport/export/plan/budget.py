@@ -87,7 +87,7 @@ def _remedies(manifest: Manifest, fits: Callable[[Manifest], bool]) -> Iterator[
         if count and (lowered := _with_limit(manifest, limit, values[count - 1])):
             value, image = getattr(lowered.limits, limit), lowered.limits.max_image_tokens or 0
             too_large = limit == "max_context" and image >= value
-            also = " (and --max-image-tokens below that)" * too_large
+            also = " (and --max-image-tokens below that)" if too_large else ""
             yield f"lower {_flag(limit)} to {value}{also}"
 
 

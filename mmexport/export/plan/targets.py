@@ -4,10 +4,12 @@ import importlib
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from mmexport.export.options import BuildOptions
 from mmexport.runtime.backends import cuda
 from mmexport.runtime.backends.availability import (
+    cannot_run,
     first_usable,
     missing_library_reason,
     unusable_reason,
@@ -190,4 +192,5 @@ def _tensorrt_target(options: BuildOptions) -> Target:
 
 
 def _default_target(device: int) -> Target:
-    return first_usable([each for each in Target if not unbuildable_reason(each, device)], device)
+    buildable = [target for target in Target if not unbuildable_reason(target, device)]
+    return first_usable(buildable, partial(cannot_run, device=device))[0]

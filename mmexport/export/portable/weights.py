@@ -1,6 +1,5 @@
 """Writes a component's weights file, plain or quantised, and reads it back for torch."""
 
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -14,7 +13,7 @@ from torch import Tensor
 from mmexport.calibration.quantizer import QuantizedWeight, Quantizer
 from mmexport.calibration.rounding import InputRounding, Kind, QuantizedTensor, rounded_in_blocks
 from mmexport.export.checkpoint.reader import Checkpoint
-from mmexport.export.lowering.weights import PAGE
+from mmexport.export.lowering.weights import append_tensor, unpack_int4
 from mmexport.export.portable.qdq import FACTORS, INPUT_SCALE, SCALES
 from mmexport.graphs.blocks import Step, Weight, weights_of
 from mmexport.graphs.torch_backend import PIECE, InputChanges, WeightReader, torch_dtype
@@ -57,19 +56,8 @@ class WeightStore:
     ) -> None:
         if not self.tensors:
             self.path.unlink(missing_ok=True)  # it may be a link
-        with self.path.open("r+b" if self.tensors else "wb") as file:
-            offset = file.seek(-file.seek(0, os.SEEK_END) % PAGE, os.SEEK_CUR)
-            for piece in pieces:
-                file.write(piece.contiguous().reshape(-1).view(torch.uint8).numpy().data)
-            self.tensors[name] = ir.ExternalTensor(
-                self.path.name,
-                offset,
-                file.tell() - offset,
-                dtype or self._onnx_dtype,
-                shape=ir.Shape(shape),
-                name=name,
-                base_dir=self.path.parent,
-            )
+        raw = (piece.contiguous().reshape(-1).view(torch.uint8).numpy().data for piece in pieces)
+        self.tensors[name] = append_tensor(self.path, name, dtype or self._onnx_dtype, shape, raw)
 
     def size_of(self, weight: Weight) -> int:
         """With its scales."""
@@ -165,7 +153,7 @@ def _restored(store: WeightStore, weight: Weight, dtype: torch.dtype) -> Iterato
         return
     values, shape = store.raw(weight.name).view(torch.int8), stored.shape.numpy()
     if kind == "int4":
-        values = torch.stack([values << 4 >> 4, values >> 4], dim=1)
+        values = torch.from_numpy(unpack_int4(values.numpy()))
     values = values.view(torch.float8_e4m3fn if kind == "fp8" else torch.int8).reshape(shape)
     scales = store.named(f"{weight.name}/{SCALES}").float()
     if len(shape) == 3:

@@ -54,7 +54,10 @@ def requirements_for(
 
 
 def _requirements_of(extras: Collection[str | None]) -> Iterator[str]:
-    """None stands for those that need no extra."""
+    """The requirements of these extras. None stands for those that need no extra.
+
+    The extra is cut from the text, since `packaging` cannot keep the rest of a marker unevaluated.
+    """
     for line in requires("mmexport") or ():
         line, *extra = re.split(r"(?:;| and) extra == ['\"]([\w-]+)['\"]$", line)
         if (extra[0] if extra else None) in extras:
@@ -88,7 +91,8 @@ def write_dockerfile(
 
 def commands(dockerfile: Path, uses_gpu: bool) -> list[str]:
     ports = [f"--publish=127.0.0.1:{port}:{port}" for port in (8000, 8001, 8002)]
-    options = ["--rm", *["--gpus=all"] * uses_gpu, "--shm-size=2g", *ports]
+    gpus = ["--gpus=all"] if uses_gpu else []
+    options = ["--rm", *gpus, "--shm-size=2g", *ports]
     return [
         f'docker build --tag={_IMAGE} --build-arg=REGISTRY="$REGISTRY" - < '
         + shlex.quote(str(dockerfile)),

@@ -13,13 +13,8 @@ from mmexport.runtime.bundle.folder import Bundle
 from mmexport.runtime.bundle.manifest import Manifest
 from mmexport.runtime.enums import Target
 from mmexport.runtime.errors import MMExportError
-from mmexport.runtime.options import Capacity, Wishes
-from mmexport.runtime.serving.triton.schema import (
-    BACKEND_PARAMETERS,
-    Contents,
-    TritonPort,
-    ports_of,
-)
+from mmexport.runtime.options import LoadOptions
+from mmexport.runtime.serving.triton.schema import Contents, TritonPort, ports_of
 
 _NATIVE = (Target.TENSORRT, Target.CUDA, Target.CPU)
 
@@ -39,10 +34,9 @@ _CUDA_OPTIONS = {
 
 @dataclass(frozen=True)
 class TritonOptions:
-    wishes: Wishes = field(default_factory=Wishes)
+    load: LoadOptions = field(default_factory=LoadOptions)
     instances: int | None = None
     native_tower: bool = False
-    capacity: Capacity = field(default_factory=Capacity)
 
 
 @dataclass(frozen=True)
@@ -55,9 +49,9 @@ class Deployment:
 
 def plan_deployment(bundle: Bundle, options: TritonOptions) -> Deployment:
     """A backend that is not named is chosen when the model loads, as `run` chooses it."""
-    manifest, wishes = bundle.manifest, options.wishes
-    towers = _candidates(bundle, manifest.tower, wishes.tower or wishes.target)
-    decoders = _candidates(bundle, manifest.decoder, wishes.decoder or wishes.target)
+    manifest, load = bundle.manifest, options.load
+    towers = _candidates(bundle, manifest.tower, load.tower_backend or load.target)
+    decoders = _candidates(bundle, manifest.decoder, load.decoder_backend or load.target)
     native = _native_target(bundle, towers) if options.native_tower else None
     groups = _device_groups(bundle, options, None if native else towers[0], decoders[0])
     builders = {
@@ -67,9 +61,8 @@ def plan_deployment(bundle: Bundle, options: TritonOptions) -> Deployment:
         if (engine := component.targets[target][0].engine)
     }
     in_python = {*decoders, *([] if native else towers)}
-    named = zip(BACKEND_PARAMETERS, (wishes.target, wishes.tower, wishes.decoder), strict=True)
     parameters = {
-        name: str(value) for name, value in (*named, *options.capacity) if value is not None
+        name: str(v) for name, v in load.model_dump(exclude={"devices"}, exclude_none=True).items()
     }
     if groups:
         parameters["devices"] = " ".join(",".join(map(str, group)) for group in groups)
@@ -84,7 +77,7 @@ def plan_deployment(bundle: Bundle, options: TritonOptions) -> Deployment:
         ),
         options.instances or len(groups) or 1,
         parameters,
-        (wishes.devices or manifest.devices)[0],
+        (load.devices or manifest.devices)[0],
     )
 
 
@@ -120,7 +113,7 @@ def _device_groups(
 ) -> list[list[int]]:
     """Instances take these in turn. By default, each spans as many GPUs as the bundle does."""
     manifest = bundle.manifest
-    if (devices := options.wishes.devices) is None:
+    if (devices := options.load.devices) is None:
         return []
     if not (stages := sum(map(len, assign_devices(manifest, tower, decoder, [0])))):
         if tower is None:  # they are the native tower's

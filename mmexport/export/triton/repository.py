@@ -208,7 +208,8 @@ def _select(model: Path, version: int, staging: Path, earlier: int = 0) -> None:
     config = own.read_text(encoding="utf-8")
     is_alike = other.is_file() and other.read_bytes() == own.read_bytes()
     served = sorted({version, earlier} if is_alike else {version})
-    config += serving_only(served) * (served != [max(_versions(model))])
+    if served != [max(_versions(model))]:
+        config += serving_only(served)
     (staging / CONFIG_FILE).write_text(config, encoding="utf-8")
     flush(staging / CONFIG_FILE)
     (staging / CONFIG_FILE).replace(model / CONFIG_FILE)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -13,9 +14,8 @@ from mmexport.runtime.enums import Target
 from mmexport.runtime.executor.executor import Executor
 from mmexport.runtime.inputs.chat_template import load_tokenizer
 from mmexport.runtime.inputs.messages import Turn
-from mmexport.runtime.inputs.prompt import Prompt, PromptBuilder
+from mmexport.runtime.inputs.prompt import Prompt, PromptBuilder, media_and_prompt
 from mmexport.runtime.media.processors.base import PlannedMedia
-from mmexport.runtime.media.processors.registry import Processors
 from mmexport.runtime.runners.decoder import Prediction
 from mmexport.runtime.runners.probe import tolerance_of
 from mmexport.runtime.runners.tolerances import (
@@ -42,13 +42,11 @@ def compare(
 ) -> Iterator[Check]:
     """Each stage feeds the next, so a caller should stop at the first that fails."""
     manifest = bundle.manifest
-    prompt, new_tokens, context = None, 1, manifest.limits.max_context
+    builder = None
     if manifest.decoders:
-        prompt = PromptBuilder(manifest, load_tokenizer(bundle.file(TOKENIZER_FILE)))(turns)
-        media, new_tokens = prompt.media, min(max_new_tokens, context - len(prompt))
-    else:
-        items = [item for turn in turns for item in turn.media]
-        media = Processors(manifest.media).plan(items, manifest.row_width, context)
+        builder = PromptBuilder(manifest, load_tokenizer(bundle.file(TOKENIZER_FILE)))
+    media, prompt = media_and_prompt(manifest, turns, builder)
+    new_tokens = min(max_new_tokens, manifest.limits.max_context - len(prompt)) if prompt else 1
     expected = Reference(source, manifest).trace(turns, new_tokens)
     yield _check_tower_input(media, expected, is_audio=manifest.media.audio is not None)
     if prompt is not None:
@@ -118,7 +116,9 @@ def check_graphs(
     tolerance = tolerance_of(model.tower.runner, *([model.decoder.runner] if prompt else []))
     if model.manifest.is_quantized:  # it differs by design, and its quality report says how much
         tolerance = GREATEST_TOLERANCE
-    encoded = model.tower.encode(media, require_finite=False)
+    encoded = model.tower.encode(
+        media, encode_item=partial(model.tower.encode_item, require_finite=False)
+    )
     if encoded is None:
         yield Check("tower rows", Verdict.NOT_EXECUTED, "the request has no media")
     else:

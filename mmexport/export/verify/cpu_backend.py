@@ -15,7 +15,7 @@ from mmexport.runtime.backends.ort import OrtBackend, OrtSession, attach
 from mmexport.runtime.bundle.components import Component, Port, Stage
 from mmexport.runtime.bundle.folder import Bundle
 from mmexport.runtime.enums import Precision, Target
-from mmexport.runtime.utils import Array
+from mmexport.runtime.utils import Array, version_numbers
 
 SEGMENT_BYTES = 1 << 29
 
@@ -24,7 +24,7 @@ _REARRANGEMENTS = ("Cast", "DequantizeLinear", "Reshape", "Transpose")
 
 def outdated_reason() -> str | None:
     """1.24 lacks TensorScatter, and fails the probe of a correct fp16 tower."""
-    if tuple(map(int, ort.__version__.split(".")[:2])) < (1, 25):
+    if version_numbers(ort.__version__) < (1, 25):
         return f"needs onnxruntime 1.25 or newer, found {ort.__version__}"
     return None
 

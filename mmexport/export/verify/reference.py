@@ -15,7 +15,13 @@ from PIL import Image
 from transformers.generation.streamers import BaseStreamer
 from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
 
-from mmexport.export.checkpoint.hub import locate, locate_adapter
+from mmexport.export.checkpoint.files import copy_without_bom
+from mmexport.export.checkpoint.hub import (
+    SETTINGS_FILES,
+    SLOW_TOKENIZER_FILES,
+    locate,
+    locate_adapter,
+)
 from mmexport.export.checkpoint.lora import read_adapter
 from mmexport.graphs.families import FAMILIES
 from mmexport.graphs.torch_backend import torch_dtype
@@ -51,17 +57,15 @@ class _Clock(BaseStreamer):
 
 
 def _without_boms(folder: Path, copy: Path) -> Path:
-    """transformers fails on a byte order mark in a config, and puts a template's in the prompt."""
-    files = [*folder.glob("*.json"), *folder.glob("*.jinja")]
-    texts = {path.name: path.read_bytes() for path in files if path.is_file()}
-    if not any(text.startswith(BOM_UTF8) for text in texts.values()):
-        return folder
-    for path in folder.absolute().iterdir():
-        if path.name in texts:
-            (copy / path.name).write_bytes(texts[path.name].removeprefix(BOM_UTF8))
+    """Returns the folder, or a view of it in `copy` if a settings file has a byte order mark."""
+    settings = (folder / name for name in (*SETTINGS_FILES, *SLOW_TOKENIZER_FILES))
+    marked = {p.name for p in settings if p.is_file() and p.read_bytes().startswith(BOM_UTF8)}
+    for path in folder.absolute().iterdir() if marked else ():
+        if path.name in marked:
+            copy_without_bom(path, copy)
         else:
             (copy / path.name).symlink_to(path)
-    return copy
+    return copy if marked else folder
 
 
 def _load(folder: Path, manifest: Manifest, precision: Precision) -> tuple[Any, Any]:

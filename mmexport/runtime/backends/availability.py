@@ -3,7 +3,7 @@
 import importlib
 import mmap
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -115,19 +115,27 @@ def _bindings_reason(target: Target, gpu: Gpu) -> str | None:
     """The driver has a GPU, which the bindings may still not see."""
     if (reason := cuda.missing_gpu_reason()) is None:
         return None
-    major = int(importlib.import_module("cuda.bindings").__version__.partition(".")[0])
+    major = version_numbers(importlib.import_module("cuda.bindings").__version__)[0]
     if major <= gpu.driver // 1000:
         return reason
     hint = install_hint(extras.fitting_extra(target, gpu))
     return _too_new("the installed cuda-bindings", major, gpu, hint)
 
 
-def first_usable(targets: Sequence[Target], device: int) -> Target:
-    reasons = []
+def cannot_run(target: Target, device: int) -> str | None:
+    reason = unusable_reason(target, device)
+    return reason and f"{target} cannot run here: {reason}"
+
+
+def first_usable(
+    targets: Sequence[Target], obstacle: Callable[[Target], str | None]
+) -> tuple[Target, list[str]]:
+    """The first target without an obstacle, and the obstacles of those before it."""
+    reasons: list[str] = []
     for target in targets:
-        if (reason := unusable_reason(target, device)) is None:
-            return target
-        reasons.append(f"{target} cannot run here: {reason}")
+        if (reason := obstacle(target)) is None:
+            return target, reasons
+        reasons.append(reason)
     raise MMExportError("; ".join(reasons))
 
 

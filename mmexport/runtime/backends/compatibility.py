@@ -156,7 +156,7 @@ def cuda_slow_reasons(
     elif _is_old(version):
         if component.cache_ports or lacks_bf16(version):  # else only the sines are on the CPU
             batches = component.scheme != Scheme.NONE and decode_batch(component) > 1
-            also = " and restores its matrices for a batch" * batches
+            also = " and restores its matrices for a batch" if batches else ""
             yield f"ONNX Runtime {version} runs some of its ops on the CPU{also}: {_UPGRADE}"
     elif reason := cuda_unbuildable_reason(component, component.scheme, precision, gpu, version):
         yield reason

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from mmexport.runtime.backends import tensorrt
 from mmexport.runtime.backends.availability import (
-    unusable_reason,
+    cannot_run,
+    first_usable,
 )
 from mmexport.runtime.backends.base import HOST, Backend
 from mmexport.runtime.backends.cuda_memory import CudaMemory
@@ -15,7 +16,7 @@ from mmexport.runtime.bundle.folder import Bundle
 from mmexport.runtime.bundle.manifest import Manifest
 from mmexport.runtime.enums import Target
 from mmexport.runtime.errors import MMExportError
-from mmexport.runtime.options import Wishes
+from mmexport.runtime.options import LoadOptions
 from mmexport.runtime.utils import env_flag, even_runs
 
 ENGINE_TARGETS = [target for target in Target if target.has_engines]
@@ -43,18 +44,18 @@ def wants_tensorrt_tower(named: str | None) -> bool:
 
 
 def select_backends(
-    bundle: Bundle, wishes: Wishes, decoder: bool = True, tower: bool = True
+    bundle: Bundle, options: LoadOptions, decoder: bool = True, tower: bool = True
 ) -> SelectedBackends:
     """Logs what it chose, and why it passed over anything faster."""
     manifest, passed_over = bundle.manifest, dict[str, None]()
-    devices = manifest.devices if wishes.devices is None else checked_devices(wishes.devices)
-    for_tower = _choose_tower(bundle, wishes, devices[0], passed_over) if tower else None
+    devices = options.devices or manifest.devices
+    for_tower = _choose_tower(bundle, options, devices[0], passed_over) if tower else None
     for_decoder = None
     if decoder:
-        wanted = _named(wishes.decoder or wishes.target)
-        for_decoder = _first_usable(bundle, manifest.decoder, wanted, devices[0], passed_over)
+        wanted = _named(options.decoder_backend or options.target)
+        for_decoder = _choose(bundle, manifest.decoder, wanted, devices[0], passed_over)
     on_gpus = assign_devices(manifest, for_tower, for_decoder, devices)
-    if wishes.devices is not None:
+    if options.devices is not None:
         _check_all_used(devices, sum(map(len, on_gpus)), decoder)
     places = [
         _place_text(target, assigned)
@@ -76,19 +77,19 @@ def _named(name: str | None) -> list[Target] | None:
 
 
 def _choose_tower(
-    bundle: Bundle, wishes: Wishes, device: int, passed_over: dict[str, None]
+    bundle: Bundle, options: LoadOptions, device: int, passed_over: dict[str, None]
 ) -> Target:
-    tower, wanted = bundle.manifest.tower, _named(wishes.tower or wishes.target)
-    if not wants_tensorrt_tower(wishes.tower):
-        return _first_usable(bundle, tower, wanted, device, passed_over)
+    tower, wanted = bundle.manifest.tower, _named(options.tower_backend or options.target)
+    if not wants_tensorrt_tower(options.tower_backend):
+        return _choose(bundle, tower, wanted, device, passed_over)
     wanted = wanted if wanted and wanted[0].has_engines else ENGINE_TARGETS
     try:
-        return _first_usable(bundle, tower, wanted, device, passed_over)
+        return _choose(bundle, tower, wanted, device, passed_over)
     except MMExportError as error:
         raise MMExportError(f"VIT_TRT=1 puts the tower on TensorRT, but {error}") from error
 
 
-def _first_usable(
+def _choose(
     bundle: Bundle,
     component: Component,
     wanted: list[Target] | None,
@@ -102,17 +103,15 @@ def _first_usable(
             f"this bundle's {component.name} was built for {', '.join(built)}, not "
             f"{' or '.join(wanted)}: add that with {bundle.rebuild_command(wanted[0], component)}"
         )
-    reasons: list[str] = []
-    for target in candidates:
+
+    def obstacle(target: Target) -> str | None:
         if component.lacks_engines(target):
-            command = bundle.rebuild_command(target)
-            reasons.append(f"{target} has no engines yet: build them with {command}")
-        elif reason := unusable_reason(target, device):
-            reasons.append(f"{target} cannot run here: {reason}")
-        else:
-            passed_over |= dict.fromkeys(reasons)
-            return target
-    raise MMExportError("; ".join(reasons))
+            return f"{target} has no engines yet: build them with {bundle.rebuild_command(target)}"
+        return cannot_run(target, device)
+
+    target, reasons = first_usable(candidates, obstacle)
+    passed_over |= dict.fromkeys(reasons)
+    return target
 
 
 def _check_all_used(devices: Sequence[int], stages: int, is_whole: bool) -> None:
@@ -163,15 +162,6 @@ class Placement:
     @classmethod
     def on(cls, backend: Backend) -> "Placement":
         return cls([backend], [backend])
-
-
-def checked_devices(devices: Sequence[int]) -> tuple[int, ...]:
-    are_numbers = isinstance(devices, list | tuple | range) and all(
-        isinstance(device, int) and device >= 0 for device in devices
-    )
-    if not are_numbers or not devices or len(set(devices)) < len(devices):
-        raise MMExportError(f"devices is {devices!r}: list GPU numbers, each once, as in [0, 1]")
-    return tuple(devices)
 
 
 def _stage_bytes(components: Sequence[Component], target: Target | None) -> list[int]:

@@ -56,7 +56,7 @@ class Quality(Record):
         )
 
     def lines(self) -> Iterator[str]:
-        samples = f"{self.samples} held-out sample{'s' * (self.samples > 1)}"
+        samples = f"{self.samples} held-out {'samples' if self.samples > 1 else 'sample'}"
         if not self.samples:
             samples = "one synthetic sample, which says little: give --calibration"
         yield f"quality against the unquantised model, on {self.measured_on}, over {samples}"

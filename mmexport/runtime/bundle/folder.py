@@ -5,9 +5,12 @@ import json
 import logging
 import os
 import shlex
-from dataclasses import dataclass
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from packaging.version import InvalidVersion, Version
 from pydantic import ValidationError
 
 from mmexport.runtime import __version__
@@ -16,7 +19,6 @@ from mmexport.runtime.bundle.manifest import FORMAT_VERSION, Manifest
 from mmexport.runtime.disk_cache import digest_of, matches_digest
 from mmexport.runtime.enums import Target
 from mmexport.runtime.errors import MMExportError, first_problem
-from mmexport.runtime.utils import version_numbers
 
 MANIFEST_FILE = "manifest.json"
 TOKENIZER_FILE = "tokenizer.json"
@@ -40,6 +42,12 @@ def is_or_was_bundle(folder: Path) -> bool:
 def digest_of_fields(fields: object) -> str:
     """The same however the file is indented, or its lines end."""
     return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
+
+
+def _is_newer(version: str) -> bool:
+    with suppress(InvalidVersion):
+        return Version(version) > Version(__version__)
+    return False
 
 
 def write_manifest(manifest: Manifest, folder: Path) -> None:
@@ -84,7 +92,7 @@ class Bundle:
             manifest = Manifest.model_validate(fields)
         except ValidationError as error:
             problem, writer = first_problem(error), known.get("mmexport_version", __version__)
-            if version_numbers(str(writer)) > version_numbers(__version__):
+            if _is_newer(str(writer)):
                 raise MMExportError(
                     f"{path} is from mmexport {writer}, and {__version__} cannot read it "
                     f"({problem}): upgrade mmexport"
@@ -122,6 +130,10 @@ class Bundle:
                 f"{path} has {size:,} bytes, and was built with {built:,}: {_REMEDY}"
             )
         return path
+
+    def on_devices(self, devices: Sequence[int]) -> "Bundle":
+        """The same bundle with other default GPUs."""
+        return replace(self, manifest=self.manifest.model_copy(update={"devices": tuple(devices)}))
 
     def rebuild_command(self, target: Target, component: Component | None = None) -> str:
         """For one component, or else for those that have this target."""

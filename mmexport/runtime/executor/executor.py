@@ -11,7 +11,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from mmexport.runtime.backends.base import HOST, Backend
-from mmexport.runtime.backends.selection import Placement, SelectedBackends, place
+from mmexport.runtime.backends.selection import Placement, SelectedBackends, place, select_backends
 from mmexport.runtime.bundle.contract import PREFILL
 from mmexport.runtime.bundle.folder import TOKENIZER_FILE, Bundle
 from mmexport.runtime.errors import MMExportError
@@ -25,12 +25,11 @@ from mmexport.runtime.executor.tower_cache import MediaEncoder
 from mmexport.runtime.executor.transcription import instruction_for, lacks_instruction
 from mmexport.runtime.inputs.chat_template import load_tokenizer
 from mmexport.runtime.inputs.messages import Turn
-from mmexport.runtime.inputs.prompt import Conversation, PromptBuilder, RawPrompt
+from mmexport.runtime.inputs.prompt import Conversation, PromptBuilder, RawPrompt, media_and_prompt
 from mmexport.runtime.media.io import embeddings
 from mmexport.runtime.media.io.embeddings import Embedded
-from mmexport.runtime.media.processors.base import PlannedMedia
 from mmexport.runtime.media.processors.registry import Media, Processors, check_kinds
-from mmexport.runtime.options import UNCACHED, Capacity
+from mmexport.runtime.options import UNCACHED, LoadOptions
 from mmexport.runtime.result import Answer
 from mmexport.runtime.runners.component import ComponentRunner
 from mmexport.runtime.runners.decoder import DecoderRunner
@@ -43,84 +42,62 @@ from mmexport.runtime.sampling.vocabulary import Vocabulary
 from mmexport.runtime.utils import Array
 
 
-class Intake:
-    def __init__(
-        self, loop: Loop, scheduler: Scheduler, encoder: MediaEncoder, reuses_prefixes: bool
-    ) -> None:
-        self._loop, self.scheduler, self._encoder = loop, scheduler, encoder
-        self._reuses_prefixes = reuses_prefixes
-        self._is_stepping = False
-
-    def submit(self, request: Request, ticket: Ticket) -> None:
-        """Returns once its media is encoded. Cancelling or closing the ticket stops it."""
-        request.on_end = ticket.hand_over(partial(self._cancel, request))
-        started = time.perf_counter()
-        try:
-            if self._reuses_prefixes:
-                request.block_keys = block_keys(request.prompt)
-            reused = self._loop.call(self.scheduler.add, request)
-            unread = int((request.prompt.merge_index[:reused] >= 0).sum())
-            encoded = self._encoder.encode(request.prompt.media, ticket, unread)
-        except BaseException:
-            self._cancel(request)
-            request.on_end()
-            raise
-        request.set_ready(encoded.rows, time.perf_counter() - started, encoded.tower_seconds)
-        self._loop.post(self._wake)
-
-    def _cancel(self, request: Request) -> None:
-        request.is_cancelled = True
-        self._loop.post(self._wake)
-
-    def _wake(self) -> None:
-        if not self._is_stepping:
-            self._step()
-
-    def _step(self) -> None:
-        """Goes to the back of the loop's tasks each time, so that towers run in between."""
-        try:
-            self.scheduler.step()
-        finally:
-            self._is_stepping = self.scheduler.has_work
-            if self._is_stepping:
-                self._loop.post(self._step)
-
-
-def _prove_on_gpu(runner: ComponentRunner, bundle: Bundle, cache: KVCache | None = None) -> None:
-    """The build has checked the CPU's results, but may never have seen this GPU."""
-    if runner.last_memory is not HOST:
-        require_probe(runner, bundle, cache)
-
-
-def _load_tower(bundle: Bundle, backends: Sequence[Backend], proves: bool) -> ComponentRunner:
-    runner = ComponentRunner(bundle, bundle.manifest.tower, backends)
-    if proves:
-        _prove_on_gpu(runner, bundle)
-    return runner
-
-
 class Executor:
-    """With `proves`, a component must reproduce its probe before it is used."""
+    """Components load on first use. With `probes`, a GPU's must first reproduce their probes."""
+
+    selected: SelectedBackends  # set by `load_on`
 
     def __init__(
         self,
         bundle: Bundle,
         placement: Placement,
-        proves: bool = False,
-        capacity: Capacity = UNCACHED,
+        probes: bool = False,
+        options: LoadOptions = UNCACHED,
         remote_tower: Callable[[], TowerRunner] | None = None,
     ) -> None:
         self.manifest = manifest = bundle.manifest
         reader = placement.decoder[0] if placement.decoder else placement.tower[-1]
-        load_tower = partial(_load_tower, bundle, placement.tower, proves)
+        load_tower = partial(_load_tower, bundle, placement.tower, probes)
         self.tower = TowerRunner(manifest.tower, load_tower, reader)
-        self.admission = Admission(manifest.limits.max_batch, capacity.max_queue)
+        self.admission = Admission(manifest.limits.max_batch, options.max_queue)
         self.loop = Loop()
-        self._encoder = MediaEncoder(self.tower, self.loop, capacity.tower_cache, remote_tower)
-        self._bundle, self._backends, self._proves = bundle, placement.decoder, proves
-        self._prefix_bytes = capacity.prefix_cache
+        self._encoder = MediaEncoder(self.tower, self.loop, options.tower_cache, remote_tower)
+        self._bundle, self._backends, self._probes = bundle, placement.decoder, probes
+        self._prefix_bytes, self._is_stepping = options.prefix_cache, False
         self._memories = {backend.memory for backend in (*placement.tower, *placement.decoder)}
         self._is_on_cpu = self._memories <= {HOST}
+
+    @classmethod
+    def load(
+        cls,
+        bundle: Bundle,
+        options: LoadOptions,
+        turns: Sequence[Turn] | None = None,
+        decoder: bool = True,
+        remote_tower: Callable[[], TowerRunner] | None = None,
+    ) -> "Executor":
+        """Selects the backends and loads the bundle on them, as every entry point does."""
+        selected = select_backends(bundle, options, decoder, tower=remote_tower is None)
+        return cls.load_on(bundle, selected, options, turns, remote_tower)
+
+    @classmethod
+    def load_on(
+        cls,
+        bundle: Bundle,
+        selected: SelectedBackends,
+        options: LoadOptions = UNCACHED,
+        turns: Sequence[Turn] | None = None,
+        remote_tower: Callable[[], TowerRunner] | None = None,
+    ) -> "Executor":
+        """Given the `turns` that it is to answer, this loads the tower only if they need it."""
+        media = [item for turn in turns or () for item in turn.media]
+        check_kinds(bundle.manifest.media, media)
+        placement = place(bundle.manifest, selected.tower, selected.decoder, selected.devices)
+        executor = cls(bundle, placement, True, options, remote_tower)
+        executor.selected = selected
+        needs_tower = turns is None or not all(isinstance(item, Embedded) for item in media)
+        executor.preload(tower=needs_tower and remote_tower is None)
+        return executor
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -137,16 +114,16 @@ class Executor:
             ComponentRunner(self._bundle, each, self._backends) for each in self.manifest.decoders
         ]
         decoder = DecoderRunner(self.manifest, *runners)
-        for runner in runners if self._proves else ():
-            _prove_on_gpu(runner, self._bundle, decoder.cache)
+        for runner in runners if self._probes else ():
+            _probe_on_gpu(runner, self._bundle, decoder.cache)
         return decoder
 
     @cached_property
     def state_runner(self) -> StateRunner:
         runner = ComponentRunner(self._bundle, self.manifest.decoder, self._backends)
         states = StateRunner(runner, self.manifest)
-        if self._proves:
-            _prove_on_gpu(runner, self._bundle, states.cache)
+        if self._probes:
+            _probe_on_gpu(runner, self._bundle, states.cache)
         return states
 
     @cached_property
@@ -155,10 +132,9 @@ class Executor:
         return Vocabulary(self.tokenizer, size, self.manifest.sampling.end_token_ids)
 
     @cached_property
-    def intake(self) -> Intake:
+    def scheduler(self) -> Scheduler:
         prefixes = PrefixCache(self.decoder.cache, self._prefix_bytes)
-        scheduler = Scheduler(self.decoder, prefixes, self.manifest.limits.max_batch)
-        return Intake(self.loop, scheduler, self._encoder, prefixes.is_on)
+        return Scheduler(self.decoder, prefixes, self.manifest.limits.max_batch)
 
     def preload(self, tower: bool) -> None:
         if self._backends:
@@ -190,7 +166,7 @@ class Executor:
             memory.check()
 
     def _load_decoder(self) -> None:
-        _ = self.intake if self.manifest.writes_text else self.state_runner
+        _ = self.scheduler if self.manifest.writes_text else self.state_runner
 
     def request(
         self, conversation: Conversation, settings: SamplingParams, template: str | None = None
@@ -237,8 +213,11 @@ class Executor:
 
     def encode(self, conversation: Conversation, ticket: Ticket | None = None) -> dict[str, Array]:
         manifest, arrays = self.manifest, {}
-        prompt = self.prompt_builder(conversation) if manifest.gives_states else None
-        media = prompt.media if prompt else self._planned(conversation)
+        builder = self.prompt_builder if manifest.gives_states else None
+        media, prompt = media_and_prompt(manifest, conversation, builder)
+        if prompt is None and not media:
+            kinds = " or ".join(manifest.media.kinds)
+            raise MMExportError(f"there is nothing to encode: this model needs {kinds} input")
         with closing(ticket or self.admission.ticket()) as ticket:
             ticket.wait_for_turn()
             if (rows := self._encoder.encode(media, ticket).rows) is not None:
@@ -249,19 +228,9 @@ class Executor:
                 arrays |= self.loop.call(self.state_runner.states, prompt, rows)
         return arrays
 
-    def _planned(self, conversation: Conversation) -> Sequence[PlannedMedia]:
-        manifest = self.manifest
-        assert not isinstance(conversation, RawPrompt)
-        if not (items := [item for turn in conversation for item in turn.media]):
-            kinds = " or ".join(manifest.media.kinds)
-            raise MMExportError(f"there is nothing to encode: this model needs {kinds} input")
-        return Processors(manifest.media).plan(
-            items, manifest.row_width, manifest.limits.max_context
-        )
-
     def _single(self, request: Request, ticket: Ticket | None) -> Answer:
         with closing(ticket or self.admission.ticket()) as ticket:
-            self.intake.submit(request, ticket)
+            self._submit(request, ticket)
             return (yield from request.stream())
 
     def _transcript(
@@ -273,23 +242,55 @@ class Executor:
         with closing(ticket or self.admission.ticket()) as own:
 
             def submit(piece: Media) -> Request:
-                self.intake.submit(request := request_for(piece), own)
+                self._submit(request := request_for(piece), own)
                 return request
 
             batch = self.manifest.limits.max_batch
             return (yield from transcription.transcribe(pieces, submit, batch))
 
+    def _submit(self, request: Request, ticket: Ticket) -> None:
+        """Encodes a request's media and hands it to the scheduler. Its ticket can cancel it."""
+        request.on_end = ticket.hand_over(partial(self._cancel, request))
+        started = time.perf_counter()
+        try:
+            if self.scheduler.reuses_prefixes:
+                request.block_keys = block_keys(request.prompt)
+            reused = self.loop.call(self.scheduler.add, request)
+            unread = int((request.prompt.merge_index[:reused] >= 0).sum())
+            encoded = self._encoder.encode(request.prompt.media, ticket, unread)
+        except BaseException:
+            self._cancel(request)
+            request.on_end()
+            raise
+        request.set_ready(encoded.rows, time.perf_counter() - started, encoded.tower_seconds)
+        self.loop.post(self._wake)
 
-def load_model(
-    bundle: Bundle,
-    chosen: SelectedBackends,
-    turns: Sequence[Turn] | None = None,
-    capacity: Capacity = UNCACHED,
-) -> Executor:
-    """Given `turns`, the tower is loaded only if they need it, or else on first use."""
-    media = [item for turn in turns or () for item in turn.media]
-    check_kinds(bundle.manifest.media, media)
-    placement = place(bundle.manifest, chosen.tower, chosen.decoder, chosen.devices)
-    model = Executor(bundle, placement, proves=True, capacity=capacity)
-    model.preload(turns is None or not all(isinstance(item, Embedded) for item in media))
-    return model
+    def _cancel(self, request: Request) -> None:
+        request.is_cancelled = True
+        self.loop.post(self._wake)
+
+    def _wake(self) -> None:
+        if not self._is_stepping:
+            self._step()
+
+    def _step(self) -> None:
+        """Steps the scheduler once, and then queues again, so that towers run in between."""
+        try:
+            self.scheduler.step()
+        finally:
+            self._is_stepping = self.scheduler.has_work
+            if self._is_stepping:
+                self.loop.post(self._step)
+
+
+def _probe_on_gpu(runner: ComponentRunner, bundle: Bundle, cache: KVCache | None = None) -> None:
+    """The build has checked the CPU's results, but may never have seen this GPU."""
+    if runner.last_memory is not HOST:
+        require_probe(runner, bundle, cache)
+
+
+def _load_tower(bundle: Bundle, backends: Sequence[Backend], probes: bool) -> ComponentRunner:
+    runner = ComponentRunner(bundle, bundle.manifest.tower, backends)
+    if probes:
+        _probe_on_gpu(runner, bundle)
+    return runner

@@ -24,6 +24,7 @@ class Scheduler:
 
     def __init__(self, decoder: DecoderRunner, prefixes: PrefixCache, max_batch: int) -> None:
         self._decoder, self._prefixes, self._max_batch = decoder, prefixes, max_batch
+        self.reuses_prefixes = prefixes.is_on
         # Decoded rows differ from prefilled ones in the last bit, which rounded inputs magnify.
         self._keeps_answers = prefixes.is_on and decoder.runner.component.scheme == Scheme.NONE
         self._waiting: dict[Request, list[bytes]] = {}  # with the blocks that are held for it

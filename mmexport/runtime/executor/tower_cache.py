@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 from weakref import WeakValueDictionary
 
 from cachetools import LRUCache
@@ -12,8 +14,8 @@ from cachetools import LRUCache
 from mmexport.runtime.backends.base import HOST, Tensor
 from mmexport.runtime.executor.admission import Ticket
 from mmexport.runtime.executor.loop import Loop
-from mmexport.runtime.media.processors.base import PlannedMedia, Precomputed
-from mmexport.runtime.runners.tower import TowerRunner
+from mmexport.runtime.media.processors.base import PlannedMedia
+from mmexport.runtime.runners.tower import Call, TowerRunner
 from mmexport.runtime.utils import Array
 
 
@@ -65,47 +67,42 @@ class MediaEncoder:
 
     def encode(self, media: Sequence[PlannedMedia], ticket: Ticket, unread: int = 0) -> TowerResult:
         """The first `unread` rows will not be read, so items within them are skipped."""
-        if unread >= sum(item.tokens for item in media):
-            return TowerResult()
-        self._tower.check_sizes(media)
-        rows, start = self._loop.call(self._tower.new_rows, media), 0
-        encoded = TowerResult(rows)
-        for item in media:
-            if start + item.tokens > unread:
-                self._fill(item, rows.rows(start, item.tokens), ticket, encoded)
-            start += item.tokens
-        return encoded
+        result = TowerResult()
+        encode_item = partial(self._from_cache_or_tower, ticket, result)
+        result.rows = self._tower.encode(media, unread, self._loop.call, encode_item)
+        return result
 
-    def _fill(self, item: PlannedMedia, rows: Tensor, ticket: Ticket, encoded: TowerResult) -> None:
-        if isinstance(item, Precomputed):
-            self._loop.call(rows.fill, item.rows)
-        elif not self._cache.takes(rows):
-            self._run(item, rows, ticket, encoded)
-        else:
-            with self._cache.claim(item.digest) as known:
-                if known is None:
-                    self._run(item, rows, ticket, encoded)
-                    self._cache.put(item.digest, self._loop.call(rows.read))
-                else:
-                    self._loop.call(rows.fill, known)
+    def _from_cache_or_tower(
+        self, ticket: Ticket, result: TowerResult, item: PlannedMedia, rows: Tensor
+    ) -> None:
+        if not self._cache.takes(rows):
+            self._run(ticket, result, item, rows)
+            return
+        with self._cache.claim(item.digest) as known:
+            if known is None:
+                self._run(ticket, result, item, rows)
+                self._cache.put(item.digest, self._loop.call(rows.read))
+            else:
+                self._loop.call(rows.fill, known)
 
-    def _run(self, item: PlannedMedia, rows: Tensor, ticket: Ticket, encoded: TowerResult) -> None:
-        tower = self._remote_tower() if self._remote_tower else self._tower
-        own = tower.new_rows([item]) if self._remote_tower else rows
-        # A batch is no faster on a CPU, and would hold up every stream for as long.
-        is_slow = not self._remote_tower and self._loop.call(
-            lambda: tower.runner.last_memory is HOST
-        )
-        done = 0
-        for inputs in item.tower_batches(1 if is_slow else tower.max_items):
+    def _run(self, ticket: Ticket, result: TowerResult, item: PlannedMedia, rows: Tensor) -> None:
+        def timed(run: Call, *arguments: object) -> Any:
             ticket.check()
             started = time.perf_counter()
             if self._remote_tower:
-                done = tower.run(item, inputs, own, done)
+                done = run(*arguments)
             else:
                 with self._one_batch:
                     ticket.check()
-                    done = self._loop.call(tower.run, item, inputs, own, done)
-            encoded.tower_seconds += time.perf_counter() - started
-        if own is not rows:
+                    done = self._loop.call(run, *arguments)
+            result.tower_seconds += time.perf_counter() - started
+            return done
+
+        if self._remote_tower:
+            remote = self._remote_tower()
+            remote.encode_item(item, own := remote.new_rows([item]), call=timed)
             self._loop.call(rows.fill, own)
+        else:
+            # A batch is no faster on a CPU, and would hold up every stream for as long.
+            is_on_cpu = self._loop.call(lambda: self._tower.runner.last_memory is HOST)
+            self._tower.encode_item(item, rows, 1 if is_on_cpu else None, timed)

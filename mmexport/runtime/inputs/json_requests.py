@@ -30,7 +30,7 @@ def parse_json(content: bytes | str, what: str) -> Any:
     try:
         return from_json(text.encode(errors="surrogatepass"))
     except ValueError as error:
-        is_deep = "recursion limit" in str(error)
+        is_deep = "recursion limit" in str(error)  # the parser has one type for all errors
         reason = f"it is nested more than {MOST_NESTING} deep" if is_deep else error
         raise MMExportError(f"{what} is not JSON: {reason}") from error
 

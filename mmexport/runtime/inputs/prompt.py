@@ -128,6 +128,19 @@ class PromptBuilder:
         )
 
 
+def media_and_prompt(
+    manifest: Manifest, conversation: Conversation, builder: PromptBuilder | None
+) -> tuple[Sequence[PlannedMedia], Prompt | None]:
+    """A request's planned media, and its prompt unless only the tower is to run."""
+    if builder is not None:
+        prompt = builder(conversation)
+        return prompt.media, prompt
+    assert not isinstance(conversation, RawPrompt)
+    items = [item for turn in conversation for item in turn.media]
+    context = manifest.limits.max_context
+    return Processors(manifest.media).plan(items, manifest.row_width, context), None
+
+
 # Each rule gives a span's [axes, rows] offsets from its start, and the offset of what follows.
 
 

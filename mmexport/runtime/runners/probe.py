@@ -131,7 +131,9 @@ def check_probe(
             worst = max(worst, error)
             if failure is None and (check := judge(subject, error, tolerance)).failed:
                 index = _first_to_differ(runner, binding, call.between, tolerance)
-                origin = f", from {runner.stages[index].stage.name} on" * (len(runner.stages) > 1)
+                origin = (
+                    f", from {runner.stages[index].stage.name} on" if len(runner.stages) > 1 else ""
+                )
                 detail = f"{name} in {call.profile}{origin}: {check.detail}"
                 detail = "; ".join(filter(None, [detail, runner.stages[index].backend.remedy]))
                 failure = replace(check, detail=detail, inputs=binding.inputs_of(index))

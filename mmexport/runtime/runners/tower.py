@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import Any
 
 from mmexport.runtime.backends.base import HOST, Backend, Tensor
 from mmexport.runtime.bundle.components import Component, has_few_shapes, largest_sizes
@@ -9,6 +10,12 @@ from mmexport.runtime.bundle.contract import ENCODE
 from mmexport.runtime.errors import MMExportError, non_finite_error
 from mmexport.runtime.media.processors.base import PlannedMedia, Precomputed, TowerInputs
 from mmexport.runtime.runners.component import ComponentRunner, axis_sizes
+
+Call = Callable[..., Any]  # calls its first argument with the others
+
+
+def _call_here(function: Call, *arguments: object) -> Any:
+    return function(*arguments)
 
 
 def layer_rows(tower: Component, item: PlannedMedia, inputs: TowerInputs) -> int:
@@ -42,26 +49,49 @@ class TowerRunner:
                 binding.run({})
             memory.synchronize()
 
-    def encode(self, media: Sequence[PlannedMedia], require_finite: bool = True) -> Tensor | None:
-        """A new [rows, hidden] for all the media in order. Each runs alone, so none can leak."""
-        if not media:
+    def encode(
+        self,
+        media: Sequence[PlannedMedia],
+        unread: int = 0,
+        call: Call = _call_here,
+        encode_item: Callable[[PlannedMedia, Tensor], None] | None = None,
+    ) -> Tensor | None:
+        """Returns the embeddings of all the media in order, but for items in the first `unread`.
+
+        Each item runs alone, so none can leak into another. A server passes `call`, which takes
+        the device's work to its loop, and an `encode_item` that asks its cache first.
+        """
+        if unread >= sum(item.tokens for item in media):
             return None
-        self.check_sizes(media)
-        rows, start = self.new_rows(media), 0
+        self._check_sizes(media)
+        rows: Tensor = call(self.new_rows, media)
+        end = 0
         for item in media:
-            own, done = rows.rows(start, item.tokens), 0
-            if isinstance(item, Precomputed):
-                own.fill(item.rows)
-            for inputs in item.tower_batches(self.max_items):
-                done = self.run(item, inputs, own, done, require_finite)
-            start += item.tokens
+            own, end = rows.rows(end, item.tokens), end + item.tokens
+            if end > unread and isinstance(item, Precomputed):
+                call(own.fill, item.rows)
+            elif end > unread:
+                (encode_item or self.encode_item)(item, own)
         return rows
+
+    def encode_item(
+        self,
+        item: PlannedMedia,
+        rows: Tensor,
+        batch: int | None = None,
+        call: Call = _call_here,
+        require_finite: bool = True,
+    ) -> None:
+        """Fills `rows` with one item's embeddings, running `batch` tiles or windows at a time."""
+        done = 0
+        for inputs in item.tower_batches(batch or self.max_items):
+            done = call(self.run, item, inputs, rows, done, require_finite)
 
     def new_rows(self, media: Sequence[PlannedMedia]) -> Tensor:
         shape = (sum(item.tokens for item in media), int(self._output.shape[-1]))
         return self._reader.memory.recycle(shape, self._reader.dtype_of(self._output))
 
-    def check_sizes(self, media: Sequence[PlannedMedia]) -> None:
+    def _check_sizes(self, media: Sequence[PlannedMedia]) -> None:
         tokens = self._profile.get("tokens")
         for item in media:
             if tokens and not isinstance(item, Precomputed) and item.item_tokens > tokens.max:
@@ -77,7 +107,7 @@ class TowerRunner:
         inputs: TowerInputs,
         rows: Tensor,
         done: int,
-        require_finite: bool = True,
+        require_finite: bool,
     ) -> int:
         """One batch of an item, of whose `rows` so many are `done`. Returns how many now are."""
         runner = self.runner

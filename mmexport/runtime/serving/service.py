@@ -64,9 +64,7 @@ class Service:
     def gauges(self) -> dict[str, int]:
         model = self.model
         callers = len(model.admission)
-        running = (
-            model.intake.scheduler.slots_in_use if model.manifest.writes_text else min(callers, 1)
-        )
+        running = model.scheduler.slots_in_use if model.manifest.writes_text else min(callers, 1)
         return {"requests_running": running, "requests_waiting": max(callers - running, 0)}
 
     @contextmanager
@@ -92,7 +90,9 @@ class Service:
             raise QueueFullError(f"the server is out of threads ({error}): try later") from error
         return ticket
 
-    def read(self, answer: Answer, ticket: Ticket, on_delta: Callable[[Delta], object]) -> Result:
+    def read(
+        self, answer: Answer, ticket: Ticket, on_delta: Callable[[Delta], object] | None
+    ) -> Result:
         """For `work` to call."""
         tokens = 0
 
@@ -101,7 +101,8 @@ class Service:
             if not tokens:
                 self.metrics.observe("first_token_seconds", time.perf_counter() - ticket.issued_at)
             tokens += 1
-            on_delta(delta)
+            if on_delta:
+                on_delta(delta)
 
         try:
             result = finish(answer, count)

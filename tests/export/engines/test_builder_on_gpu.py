@@ -96,7 +96,7 @@ def test_a_lone_request_gets_kernels_that_were_timed_for_it(folder, gpu, checkpo
     pipeline = Pipeline(folder)
     expected = source_model.answer(checkpoint("qwen2_vl"), ask("Say."), 5).token_ids
     assert pipeline.generate(ask("Say."), max_new_tokens=5).token_ids == expected
-    runner = pipeline._model.decoder.runner
+    runner = pipeline._executor.decoder.runner
     for batch, window, usual in ((1, 128, 1), (1, 2048, 16), (4, 128, 16), (16, 2048, 16)):
         profile = runner.profiles[runner.profile_for("decode", batch=batch, window=window)]
         assert profile["batch"].opt == usual

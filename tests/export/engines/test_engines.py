@@ -124,7 +124,7 @@ def test_a_long_context_builds_with_fused_attention_and_answers(
     pipeline = Pipeline(folder)
     expected = source_model.answer(checkpoint("qwen2_vl"), ask("Say."), 5).token_ids
     assert pipeline.generate(ask("Say."), max_new_tokens=5).token_ids == expected
-    runner = pipeline._model.decoder.runner
+    runner = pipeline._executor.decoder.runner
     chosen = [runner.profile_for("decode", window=rows) for rows in (16384, 32768)]
     assert chosen == ["decode/short", "decode"]
 

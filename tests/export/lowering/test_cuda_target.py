@@ -15,7 +15,7 @@ from mmexport.runtime.backends.selection import SelectedBackends
 from mmexport.runtime.bundle.manifest import Source
 from mmexport.runtime.enums import Precision, Scheme, Target
 from mmexport.runtime.errors import MMExportError
-from mmexport.runtime.executor.executor import load_model
+from mmexport.runtime.executor.executor import Executor
 from mmexport.runtime.runners.tolerances import Verdict
 from tests.helpers.cuda_bundles import lowered_as_released, relowered
 from tests.helpers.executions import RELATIVE_TOLERANCES, RTX
@@ -91,7 +91,7 @@ def test_a_released_graph_answers_as_the_source_does(
     built = lowered_as_released(bundle(family, "fp16"), tmp_path / "old")
     device = gpu_with("1.23.2")
     device.compute_capability = (7, 5)
-    error = distance_from_source(load_model(built, ON_GPU), checkpoint, family)
+    error = distance_from_source(Executor.load_on(built, ON_GPU), checkpoint, family)
     assert error < RELATIVE_TOLERANCES["fp16"]
     assert not device.calls["instantiate"]
 
@@ -104,7 +104,7 @@ def test_a_step_is_captured_only_where_no_op_is_on_the_host(
     bundle, checkpoint, gpu_with, version, precision, is_captured
 ):
     built, device = bundle("qwen2_vl", precision), gpu_with(version)
-    error = distance_from_source(load_model(built, ON_GPU), checkpoint, "qwen2_vl")
+    error = distance_from_source(Executor.load_on(built, ON_GPU), checkpoint, "qwen2_vl")
     assert error < RELATIVE_TOLERANCES[precision]
     assert bool(device.calls["launch"]) == is_captured
 
@@ -126,7 +126,7 @@ def test_what_an_old_onnx_runtime_cannot_run_is_refused_at_build_and_load(
         rebuild(built.folder, tmp_path / "new", BuildOptions([CUDA]), said.append)
     assert not said
     with pytest.raises(MMExportError, match=message):
-        load_model(built, ON_GPU)
+        Executor.load_on(built, ON_GPU)
 
 
 @pytest.mark.parametrize(("version", "precision"), [("1.23.2", "fp16"), ("1.26.0", "bf16")])

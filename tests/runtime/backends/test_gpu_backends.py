@@ -261,7 +261,7 @@ def test_non_finite_output_names_the_component_and_spoils_no_later_answer(varian
     request.getfixturevalue("stand_in_gpu").accept_engines_of(built)
     pipeline = Pipeline(built.folder)
     expected = pipeline.generate(ask("Say."), max_new_tokens=5).token_ids
-    pipeline._model.decoder.cache.slots(0, 1, 1).tensors(0)["past_value.0"].fill(np.nan)
+    pipeline._executor.decoder.cache.slots(0, 1, 1).tensors(0)["past_value.0"].fill(np.nan)
     with pytest.raises(MMExportError, match="the decoder produced NaN"):
         pipeline.generate(ask("Say."), max_new_tokens=5)
     assert pipeline.generate(ask("Say."), max_new_tokens=5).token_ids == expected
@@ -278,7 +278,7 @@ def test_a_gpu_that_fails_the_probes_does_not_answer(built, stand_in_gpu, tmp_pa
 def test_device_memory_is_returned(built, stand_in_gpu):
     stand_in_gpu.accept_engines_of(built)
     pipeline = Pipeline(built.folder)
-    counts, loop = [], pipeline._model.loop
+    counts, loop = [], pipeline._executor.loop
     for _ in range(4):
         pipeline.generate(ask("", CAT), max_new_tokens=2)
         loop.call(gc.collect)  # once the last step has returned

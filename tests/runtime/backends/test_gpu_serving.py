@@ -70,7 +70,7 @@ def test_the_window_follows_the_tokens_in_use(load, checkpoint):
 
 def test_once_prepared_no_request_makes_a_context_or_a_capture(built, device):
     pipeline = Pipeline(built.folder)
-    pipeline._model.prepare()
+    pipeline._executor.prepare()
     device.calls.clear()
     requests = [ask("~" * length, CAT) for length in (1, 100, 300, 520)]
     with ThreadPoolExecutor(4) as pool:
@@ -157,7 +157,7 @@ def test_once_prepared_no_image_waits_for_a_towers_kernels(bundle, request, tmp_
     tiled = bundle("idefics3", "fp16")
     (gpu := request.getfixturevalue("stand_in_gpu")).accept_engines_of(tiled)
     monkeypatch.setenv("TRT_CACHE_PATH", str(tmp_path))
-    (pipeline := Pipeline(tiled.folder))._model.prepare()
+    (pipeline := Pipeline(tiled.folder))._executor.prepare()
     assert gpu.device.calls.pop("compile")
     for size in ((400, 400), (400, 30)):
         pipeline.encode(ask("", photo(CAT, size)))

@@ -129,7 +129,7 @@ def test_stages_are_spread_over_the_devices_in_order(
     folder, stand_in_gpu, answers_as_the_source, said
 ):
     pipeline = Pipeline(folder, devices=[2, 0, 1], tower_backend="cuda")
-    model = pipeline._model
+    model = pipeline._executor
     stages = [*model.tower.runner.stages, *model.decoder.runner.stages]
     devices = [loaded.backend.memory.device for loaded in stages]
     assert list(dict.fromkeys(devices)) == [2, 0, 1]

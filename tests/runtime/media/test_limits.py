@@ -14,7 +14,6 @@ from mmexport.runtime.inputs import json_requests
 from mmexport.runtime.inputs.json_requests import MOST_NESTING, parse_json
 from mmexport.runtime.inputs.messages import INLINE, read_messages
 from mmexport.runtime.media.io import audio
-from mmexport.runtime.media.io.sources import ends_of
 from tests.helpers.media_files import png_of, write_audio
 from tests.helpers.support import CAT, ask, speech
 
@@ -70,22 +69,13 @@ def test_a_recording_that_is_too_long_is_refused_by_its_header_or_as_it_is_read(
         list(audio.Recording(speech(9), "it").blocks(16000))
 
 
-@pytest.mark.parametrize("end_bytes", [10, 1 << 20])  # too few to open, and the whole file
-def test_a_recording_that_states_no_length_is_measured_first(tmp_path, monkeypatch, end_bytes):
+def test_a_recording_that_states_no_length_is_measured_first(tmp_path, monkeypatch):
     path = write_audio(tmp_path / "a.mka", speech(3), 16000, "flac", options={"live": "1"})
-    monkeypatch.setattr(audio, "_END_BYTES", end_bytes)
     monkeypatch.setattr(audio, "MOST_AUDIO_HOURS", 3.1 / 3600)
     assert read_messages(ask("", {"audio": path}))[0].media
     monkeypatch.setattr(audio, "MOST_AUDIO_HOURS", 2 / 3600)
     with pytest.raises(MMExportError, match="lasts over"):
         read_messages(ask("", {"audio": path}))
-
-
-def test_a_live_recordings_ends_tell_its_length(tmp_path):
-    path = write_audio(tmp_path / "a.mka", speech(60), 16000, "flac", options={"live": "1"})
-    ends = ends_of(path, 100_000)
-    assert len(ends) < path.stat().st_size / 2
-    assert 59.5 < audio._seconds_by_stamps(ends) <= 60
 
 
 def test_a_line_that_is_too_long_costs_only_itself(tmp_path, monkeypatch):

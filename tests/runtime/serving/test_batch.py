@@ -8,7 +8,7 @@ import pytest
 from mmexport.runtime.backends.selection import SelectedBackends
 from mmexport.runtime.enums import Target
 from mmexport.runtime.errors import MMExportError
-from mmexport.runtime.executor.executor import load_model
+from mmexport.runtime.executor.executor import Executor
 from mmexport.runtime.sampling.params import resolve_params
 from mmexport.runtime.serving.batch import OfflineBatch
 from tests.helpers import source_model
@@ -23,7 +23,7 @@ def records(path):
 def run(bundle, tmp_path):
     """Returns how many requests it answered."""
     built = bundle("qwen2_vl")
-    model = load_model(built, SelectedBackends(Target.CPU, Target.CPU, (0,)))
+    model = Executor.load_on(built, SelectedBackends(Target.CPU, Target.CPU, (0,)))
 
     def get(lines, stop_after=None, tokens=4):
         (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, lines)))

@@ -13,7 +13,6 @@ from mmexport.runtime.media.io.sources import (
     MOST_AUDIO_HOURS,
     MediaSource,
     decoded_frames,
-    ends_of,
     label_of,
     locate,
     open_stream,
@@ -24,7 +23,6 @@ from mmexport.runtime.utils import Array
 MAX_CHANNELS = 64
 MIN_RATE, MAX_RATE = 1000, 768000
 _BLOCK = 1 << 16
-_END_BYTES = 4 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,14 +77,9 @@ def load_audio(source: object, where: str, rate: object = None) -> Recording:
         raise unreadable(label, error) from error
     with open_stream(encoded, "audio", label) as stream:
         duration = stream.container.duration
-    if duration is None:  # as in a browser's or a stream's recording
-        # A demuxer passes over the gap between the ends, which usually spares it the whole file.
-        ends = ends_of(encoded, _END_BYTES)
-        _check_length(_seconds_by_stamps(ends), label)
-        if len(ends) == 2 * _END_BYTES:  # or else they were the whole file
-            _check_length(_seconds_by_stamps(encoded), label)
-    else:
-        _check_length(duration / av.time_base, label)
+    # A browser's or a stream's recording states no length.
+    seconds = _seconds_by_stamps(encoded) if duration is None else duration / av.time_base
+    _check_length(seconds, label)
     return Recording(encoded, label)
 
 

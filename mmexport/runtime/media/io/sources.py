@@ -22,7 +22,6 @@ MOST_PIXELS = 250_000_000  # in one image: the largest cameras in phones have 20
 MOST_PIXELS_IN_ALL = 4 * MOST_PIXELS  # in one request's images, which are held together
 MOST_FRAME_PIXELS = 8192 * 8192
 MOST_FRAMES = 500_000  # in a file: over four hours at 30 a second
-MOST_COUNTED_FRAMES = 120_000  # in a file that can only be counted, which then takes a second
 MOST_AUDIO_HOURS = 24
 
 MediaSource = Path | bytes
@@ -64,14 +63,6 @@ def locate(source: object, other_forms: str) -> MediaSource:
 
 def file_of(source: MediaSource) -> IO[bytes]:
     return io.BytesIO(source) if isinstance(source, bytes) else source.open("rb")
-
-
-def ends_of(source: MediaSource, size: int) -> bytes:
-    """The first and the last `size` bytes, joined. All of a source that is no longer than that."""
-    with file_of(source) as file:
-        head = file.read(size)
-        file.seek(max(len(head), file.seek(0, io.SEEK_END) - size))
-        return head + file.read()
 
 
 def label_of(source: object, kind: str, where: str) -> str:

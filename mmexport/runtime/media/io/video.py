@@ -63,7 +63,7 @@ class VideoFile(Video):
         self._source, self._label, self.choice = source, label, choice
         self._opened = partial(open_stream, source, "video", label)
         with self._opened() as stream:
-            self._index = FrameIndex(stream, self._opened)
+            self._index = FrameIndex(stream)
             if self._index.packets < self._index.stated * (1 - MAX_DAMAGED_SHARE):
                 counts = self._index.packets, self._index.stated
                 logger.warning("%s may be cut short: it holds %d of its %d frames", label, *counts)

@@ -103,7 +103,7 @@ def _subtitles(result: Result, kind: str) -> str:
         text = f"{minutes // 60:02}:{minutes % 60:02}:{milliseconds / 1000:06.3f}"
         return text.replace(".", ",") if kind == "srt" else text
 
-    cues = ["WEBVTT\n"] * (kind == "vtt")
+    cues = ["WEBVTT\n"] if kind == "vtt" else []
     spoken = (segment for segment in result.segments if segment.text.strip())
     for number, segment in enumerate(spoken, 1):
         text = " ".join(segment.text.split())  # a blank line would end the cue

@@ -67,7 +67,8 @@ class _Completion:
             choice = self._choice([event.logprob] if event.logprob else [], None)
             return [head | {"choices": [choice | {"delta": delta}]}]
         last = head | {"choices": [self._choice([], event.finish_reason) | {"delta": {}}]}
-        return [last, *[head | {"choices": [], "usage": _usage(event)}] * self._streams_usage]
+        usage = head | {"choices": [], "usage": _usage(event)}
+        return [last, usage] if self._streams_usage else [last]
 
     def _choice(self, logprobs: Sequence[Logprob], finish_reason: str | None) -> dict[str, Any]:
         content = [

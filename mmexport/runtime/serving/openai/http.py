@@ -109,7 +109,7 @@ class Reply:
                 loop.call_soon_threadsafe(events.put_nowait, event)
 
         def work(ticket: Ticket) -> Result:
-            return service.read(ask(ticket), ticket, put if streams else len)
+            return service.read(ask(ticket), ticket, put if streams else None)
 
         self._events = events
         watcher = asyncio.create_task(_cancel_when_gone(request, service.start(work, put)))

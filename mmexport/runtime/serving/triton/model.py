@@ -11,13 +11,12 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as triton
 
-from mmexport.runtime.backends.selection import place, select_backends
 from mmexport.runtime.bundle.folder import Bundle
 from mmexport.runtime.errors import MMExportError, ModelFault
 from mmexport.runtime.executor.admission import Ticket
 from mmexport.runtime.executor.executor import Executor
 from mmexport.runtime.media.io.sources import lift_pillows_limit
-from mmexport.runtime.options import Capacity, Wishes
+from mmexport.runtime.options import LoadOptions, parse_devices
 from mmexport.runtime.serving.service import (
     BUCKETS,
     COUNTERS,
@@ -30,13 +29,7 @@ from mmexport.runtime.serving.service import (
 )
 from mmexport.runtime.serving.triton.native_tower import NativeTower
 from mmexport.runtime.serving.triton.protocol import Arrays, answer
-from mmexport.runtime.serving.triton.schema import (
-    BACKEND_PARAMETERS,
-    BUNDLE,
-    CONTENTS_FILE,
-    TOWER_SUFFIX,
-    Contents,
-)
+from mmexport.runtime.serving.triton.schema import BUNDLE, CONTENTS_FILE, TOWER_SUFFIX, Contents
 
 WATCH_SECONDS = 0.02  # Triton must be asked whether a request was cancelled
 _CODES = {"invalid": "INVALID_ARG", "rejected": "UNAVAILABLE", "cancelled": "CANCELLED"}
@@ -90,23 +83,17 @@ class _ToTritonsLog(logging.Handler):
 def _load(folder: Path, args: Mapping[str, str]) -> Executor:
     given = json.loads(args["model_config"]).get("parameters", {})
     parameters = {name: each["string_value"] for name, each in given.items()}
-    devices = None
-    if groups := parameters.get("devices", "").split():  # one for each instance, in turn
-        number = int(args["model_instance_name"].rpartition("_")[2])
-        devices = [int(each) for each in groups[number % len(groups)].split(",")]
-    target, tower, decoder = map(parameters.get, BACKEND_PARAMETERS)
-    wishes = Wishes(target, tower, decoder, devices)
-    capacity = Capacity.of(**{name: parameters.get(name) for name in Capacity.model_fields})
+    named: dict[str, object] = {name: parameters.get(name) for name in LoadOptions.model_fields}
+    groups = parameters.get("devices", "").split() or [None]  # one for each instance, in turn
+    number = int(args["model_instance_name"].rpartition("_")[2]) if len(groups) > 1 else 0
+    options = LoadOptions.of(**named | {"devices": parse_devices(groups[number % len(groups)])})
     bundle, remote_tower = Bundle.open(folder / BUNDLE), None
     if native := Contents.model_validate_json((folder / CONTENTS_FILE).read_bytes()).native_tower:
         name, version = args["model_name"] + TOWER_SUFFIX, int(args["model_version"])
         remote_tower = NativeTower(bundle, native, name, version).runner
-    chosen = select_backends(bundle, wishes, tower=not remote_tower)
-    placement = place(bundle.manifest, chosen.tower, chosen.decoder, chosen.devices)
-    model = Executor(bundle, placement, True, capacity, remote_tower)
-    model.preload(tower=not remote_tower)
-    model.prepare(tower=not remote_tower)
-    return model
+    executor = Executor.load(bundle, options, remote_tower=remote_tower)
+    executor.prepare(tower=remote_tower is None)
+    return executor
 
 
 class BundleModel:

@@ -9,7 +9,6 @@ from mmexport.runtime.enums import Target
 
 BUNDLE, CONTENTS_FILE = "bundle", "contents.json"
 TOWER_SUFFIX = "_tower"  # of the model that is a native tower
-BACKEND_PARAMETERS = ("target", "tower_backend", "decoder_backend")
 
 
 class Contents(Record):
