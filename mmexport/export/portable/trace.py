@@ -81,11 +81,11 @@ def trace(block: Block, precision: Precision) -> ir.Graph:
 
 @cache
 def _keep_operator_table() -> None:
-    """torch parses its ONNX operators again for each export, which is a third of the time."""
+    """torch builds its table of ONNX operators again for each export, which is half of the time."""
     with suppress(ImportError, AttributeError):  # it is private, and only speed depends on it
-        from torch.onnx._internal.exporter._registration import onnxscript_apis as table  # type: ignore[attr-defined]
+        from torch.onnx._internal.exporter._registration import ONNXRegistry
 
-        table.get_torchlib_ops = cache(table.get_torchlib_ops)
+        ONNXRegistry.from_torchlib = staticmethod(cache(ONNXRegistry.from_torchlib))  # type: ignore[method-assign]
 
 
 @contextmanager
