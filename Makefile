@@ -10,7 +10,7 @@ PHOTO = $(shell $(BIN)/python -c "import skimage; print(skimage.data_dir)")/chel
 # Compiling only what is imported is quicker than letting pip compile everything.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo gpu test lint pytest
+.PHONY: demo gpu test quick lint pytest
 
 demo: $(BUNDLE)/manifest.json
 	$(BIN)/mmexport run $(BUNDLE) --image "$(PHOTO)" --prompt "Describe this photo in two sentences."
@@ -24,7 +24,11 @@ test:
 	$(MAKE) --jobs 2 lint pytest
 
 pytest: $(TRITON)/.installed $(ORT_GPU)/.installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --durations 25
+
+# The tests that build nothing, once an earlier run has left its bundles in .pytest_cache.
+quick: lint
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --quiet -m "not slow and not gpu"
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

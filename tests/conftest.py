@@ -1,18 +1,16 @@
-"""Each checkpoint and bundle is made once, by the first test of any worker that asks for it."""
+"""Each checkpoint and bundle is made once, by the first test that asks for it, and is kept."""
 
 import gc
 import io
 import logging
-import os
 import pickle
-import shutil
+from contextlib import nullcontext
 from functools import partial
 from hashlib import sha256
 
 import onnx
 import onnx_ir as ir
 import pytest
-from filelock import FileLock
 
 from mmexport.export.build import build
 from mmexport.export.options import BuildOptions, LimitOptions, QuantizationOptions
@@ -23,7 +21,8 @@ from mmexport.runtime.bundle.folder import Bundle
 from mmexport.runtime.bundle.manifest import Source
 from mmexport.runtime.enums import Precision, Scheme, Target
 from tests.helpers.executions import VARIANTS
-from tests.helpers.families import WRITERS, write_samples
+from tests.helpers.families import WRITERS, short_answers, write_samples
+from tests.helpers.kept import Kept
 from tests.helpers.running import loaded
 from tests.helpers.support import copy_of, shared_reference
 from tests.stand_ins.gpu import StandInGpu
@@ -34,9 +33,9 @@ SHARED = "shared_"
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _trace_each_block_once(once):
+def _trace_each_block_once(kept):
     """Tracing is most of a tiny build, and many builds, in any worker, have the same blocks."""
-    trace = portable_trace.trace
+    trace, once = portable_trace.trace, Kept(kept, "traces")
 
     def remembered(block, precision):
         def write(folder):
@@ -68,40 +67,31 @@ def _waste_no_cycles():
 
 
 @pytest.fixture(scope="session")
-def root(tmp_path_factory):
-    """A folder that all workers share."""
-    own = tmp_path_factory.getbasetemp()
-    return own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+def kept(pytestconfig):
+    """A folder that all workers and all runs share. `pytest --cache-clear` empties it."""
+    return pytestconfig.cache.mkdir("mmexport")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _own_settings(root):
+def _own_settings(kept):
+    """The engine cache goes by content, so it is kept whatever has changed."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("MMEXPORT_CACHE", str(root / "cache"))
+        patch.setenv("MMEXPORT_CACHE", str(kept / "cache"))
         for name in ("VIT_TRT", "TRT_CACHE_PATH", "TRT_CACHE_ENABLED"):
             patch.delenv(name, raising=False)
         yield
 
 
 @pytest.fixture(scope="session")
-def once(root):
-    """`make` fills a folder, which is then moved: nothing may depend on where it was made."""
-
-    def get(name, make):
-        first, moved = root / f"{name}.first", root / f"{name} moved é"
-        with FileLock(root / f"{name}.lock"):
-            if not moved.exists():
-                shutil.rmtree(first, ignore_errors=True)
-                first.mkdir()
-                make(first)
-                first.rename(moved)
-        return moved
-
-    return get
+def once(kept):
+    """Makes a bundle, or anything else that depends on how bundles are built."""
+    return Kept(kept, "bundles")
 
 
 @pytest.fixture(scope="session")
-def checkpoint(once):
+def checkpoint(kept):
+    once = Kept(kept, "checkpoints")
+
     def get(name):
         if name.startswith(SHARED):
             return shared_reference() / name.removeprefix(SHARED) / "checkpoint"
@@ -175,7 +165,8 @@ def quantized(checkpoint, samples, once):
         targets = {"fp32": [Target.CPU], "fp16": every, "bf16": [Target.CUDA]}[precision]
         options = BuildOptions(targets, Precision(precision), limits, quantization=wanted)
         source, key = Source(model=str(checkpoint(name))), f"{name}-{scheme}-{precision}"
-        return Bundle.open(once(key, lambda new: build(source, new, options, print)))
+        with nullcontext() if precision == "fp32" else short_answers():
+            return Bundle.open(once(key, lambda new: build(source, new, options, print)))
 
     return get
 

@@ -7,7 +7,7 @@ import re
 import pytest
 import typer
 
-from mmexport import Pipeline, cli
+from mmexport import MMExportError, Pipeline, cli
 from mmexport.commands.options import spread_files
 from mmexport.diagnostics import roofline
 from mmexport.diagnostics.bench import bench, report_lines
@@ -45,7 +45,7 @@ def test_build_applies_its_limits_and_prints_what_it_made(checkpoint, tmp_path):
     assert "idefics3, fp32" in process.stdout
     assert "decoder probe, cpu: passed" in process.stdout
     assert "tracing the tower" in process.stderr
-    verified = mmexport("verify", output, "--against", source)
+    verified = mmexport_here("verify", output, "--against", source)
     assert "tokens, cpu: passed" in verified.stdout
     assert Pipeline(output).generate(ask("", CAT), max_new_tokens=1).image_sizes == [(64, 64)]
 
@@ -77,13 +77,13 @@ def test_run_passes_on_every_sampling_option(folder):
     assert json.loads(process.stdout)["token_ids"] == expected.token_ids
 
 
-def test_run_builds_a_checkpoint_once_until_it_changes(checkpoint, tmp_path):
+def test_run_builds_a_checkpoint_once_until_it_changes(checkpoint, tmp_path, monkeypatch):
     source = copy_of(checkpoint("idefics3"), tmp_path)
-    environment = os.environ | {"MMEXPORT_CACHE": str(tmp_path / "cache")}
+    monkeypatch.setenv("MMEXPORT_CACHE", str(tmp_path / "cache"))
 
     def run():
         arguments = ["--prompt", "Say.", "--max-new-tokens", 5, "--target", "cpu", "--json"]
-        return mmexport("run", source, *arguments, env=environment)
+        return mmexport_here("run", source, *arguments)
 
     first, second = run(), run()
     expected = source_model.answer(checkpoint("idefics3"), ask("Say."), 5).token_ids
@@ -93,7 +93,8 @@ def test_run_builds_a_checkpoint_once_until_it_changes(checkpoint, tmp_path):
     assert "tracing" in first.stderr
     assert "tracing" not in second.stderr
     edit_json(source / "config.json", lambda config: config.update(model_type="changed"))
-    assert "unknown architecture" in error_of(run())
+    with pytest.raises(MMExportError, match="unknown architecture"):
+        run()
 
 
 @pytest.mark.parametrize(
@@ -160,7 +161,7 @@ def test_inspect_shows_shapes_limits_engines_and_memory(folder):
 
 def test_bench_measures_both_sides_on_the_same_work(folder):
     arguments = ["bench", folder, "--baseline", "transformers", "--target", "cpu", "--runs", 1]
-    report = json.loads(mmexport(*arguments, "--max-new-tokens", 6, "--json").stdout)
+    report = json.loads(mmexport_here(*arguments, "--max-new-tokens", 6, "--json").stdout)
     assert report["same_tokens"] is True
     assert report["new_tokens"] == 6
     ours, theirs = (

@@ -20,7 +20,7 @@ from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.executor.executor import Executor
 from tests.helpers import source_model
 from tests.helpers.executions import RTX, Execution
-from tests.helpers.families import conversations
+from tests.helpers.families import conversations, short_answers
 from tests.helpers.running import TOLERANCES, distance, on_cpu, outputs_of, prompt_of
 from tests.helpers.support import copy_of, merge_shards
 
@@ -44,7 +44,8 @@ def heated(checkpoint, tmp_path, pattern, factor=2**15, family="qwen2_vl"):
 
 def build_fp16(folder, wanted, **others):
     options = BuildOptions([RTX], Precision.FP16, LimitOptions(256), quantization=wanted, **others)
-    return build(Source(model=str(folder)), folder.parent / "bundle", options, print)[0]
+    with short_answers():
+        return build(Source(model=str(folder)), folder.parent / "bundle", options, print)[0]
 
 
 def in_torch_fp16(bundle, steps):

@@ -65,25 +65,19 @@ def earlier(bundle, tmp_path):
     return shutil.copytree(bundle("idefics3").folder, tmp_path / "out" / "bundle")
 
 
-@pytest.mark.parametrize(
-    ("damage", "message"),
-    [
-        (with_config(lambda c: c.update(model_type="llava_next")), "unknown architecture"),
-        (lambda folder: first_shard(folder).unlink(), "missing shard model-00001-of-"),
-        (with_tensors(lambda t: t.pop("model.norm.weight")), "missing tensor model.norm.weight"),
-        (with_tensors(lambda t: t.update(extra=torch.ones(2))), "left-over tensor extra"),
-    ],
-)
-def test_a_bad_checkpoint_gives_one_message_and_spares_the_bundle(source, earlier, damage, message):
+def test_a_bad_checkpoint_gives_one_message_and_spares_the_bundle(source, earlier):
     before = contents(earlier)
-    damage(source)
-    assert message in error_of(mmexport("build", source, "-o", earlier))
+    first_shard(source).unlink()
+    assert "missing shard model-00001-of-" in error_of(mmexport("build", source, "-o", earlier))
     assert contents(earlier) == before
 
 
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
+        (with_config(lambda c: c.update(model_type="llava_next")), "unknown architecture"),
+        (with_tensors(lambda t: t.pop("model.norm.weight")), "missing tensor model.norm.weight"),
+        (with_tensors(lambda t: t.update(extra=torch.ones(2))), "left-over tensor extra"),
         (lambda folder: (folder / "config.json").unlink(), "no config.json"),
         (lambda folder: (folder / "config.json").write_text("{"), "not valid JSON"),
         (lambda folder: (folder / "processor_config.json").unlink(), "no preprocessor_config"),

@@ -28,6 +28,7 @@ from tests.helpers.support import (
     edit_json,
     error_of,
     mmexport,
+    mmexport_here,
     overwrite_weight,
 )
 
@@ -48,8 +49,7 @@ def scaled(component, name, factor):
 @pytest.mark.parametrize("family", ["idefics3", "qwen2_5_vl"])
 def test_a_good_bundle_passes_every_stage(bundle, checkpoint, family):
     arguments = ["--against", checkpoint(family), "--image", CAT, ROCKET, "--prompt", "Say."]
-    process = mmexport("verify", bundle(family).folder, *arguments)
-    assert process.returncode == 0, process.stderr
+    process = mmexport_here("verify", bundle(family).folder, *arguments)
     stages = ["tower probe, cpu", "decoder probe, cpu", "pixels", "prompt"]
     for stage in [*stages, "tower rows, cpu", "logits, cpu", "tokens, cpu"]:
         assert f"{stage}: passed" in process.stdout
@@ -62,7 +62,7 @@ def test_a_source_with_byte_order_marks_is_compared_like_any_other(bundle, check
 
 
 def test_an_audio_bundle_passes_every_stage(bundle, checkpoint):
-    process = mmexport("verify", bundle("glm_asr").folder, "--against", checkpoint("glm_asr"))
+    process = mmexport_here("verify", bundle("glm_asr").folder, "--against", checkpoint("glm_asr"))
     for stage in ["features", "prompt", "tower rows, cpu", "logits, cpu", "tokens, cpu"]:
         assert f"{stage}: passed" in process.stdout
 

@@ -1,9 +1,11 @@
 """For each family: its tiny checkpoint, what to ask it, and its independent reference."""
 
 import json
+from contextlib import contextmanager
 from functools import cache
 
 import numpy as np
+import pytest
 
 from tests.helpers import checkpoints, source_model
 from tests.helpers.media_files import write_audio
@@ -85,3 +87,11 @@ def answered_conversations(family, checkpoint):
 
 def _doubled(part):
     return part | {"video": np.repeat(part["video"], 2, axis=0)} if "video" in part else part
+
+
+@contextmanager
+def short_answers():
+    """For calibrating. Random weights never end an answer, and 128 tokens are most of a build."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("mmexport.calibration.calibrator.ANSWER_TOKENS", 24)
+        yield

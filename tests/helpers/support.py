@@ -12,6 +12,7 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 import skimage
+import torch
 from hypothesis import settings
 from PIL import Image
 from safetensors.torch import load_file, save_file
@@ -71,6 +72,7 @@ def mmexport_here(*arguments):
     """In this process, which has imported torch and shares its traces. An error is raised."""
     arguments = spread_files([*map(str, arguments)])
     result = CliRunner().invoke(cli.app, arguments, catch_exceptions=False)
+    torch.set_num_threads(1)  # `bench` gives it every core, which the other worker needs
     assert result.exit_code == 0, result.stderr
     return result
 

@@ -3,7 +3,7 @@ before a test can cancel them."""
 
 SOURCE = """
 import os, time
-from mmexport.runtime.decoder import DecoderRunner
+from mmexport.runtime.runners.decoder import DecoderRunner
 
 def slowed(self, token_ids, decode=DecoderRunner.decode):
     if os.path.exists({hold!r}):

@@ -27,7 +27,7 @@ RTX = Execution(Target.TENSORRT_RTX, "fp16", "stand-in")
 # The real library, which fails to load this with or without a GPU.
 LOAD_NONSENSE = """
 import tensorrt_rtx as trt
-from mmexport.runtime.backends.tensorrt_log import log_of
+from mmexport.runtime.backends.tensorrt import log_of
 assert trt.Runtime(log_of(trt)).deserialize_cuda_engine(b"nonsense" * 9) is None
 raise SystemExit(log_of(trt).with_cause("refused"))
 """

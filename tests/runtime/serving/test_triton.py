@@ -35,7 +35,7 @@ class TritonPythonModel:
 _CALLER = f"""
 import sys; sys.path.insert(0, {str(ROOT)!r})
 from types import SimpleNamespace as Of
-from mmexport.runtime.serving.triton_tower import HOST, _Call, triton
+from mmexport.runtime.serving.triton.native_tower import HOST, _Call, triton
 class TritonPythonModel:
     def execute(self, requests):
         x, y = (HOST.allocate((2,), "bfloat16") for _ in "xy")
@@ -48,7 +48,7 @@ class TritonPythonModel:
 _REPORTER = f"""
 import sys; sys.path.insert(0, {str(ROOT)!r})
 from concurrent.futures import ThreadPoolExecutor
-from mmexport.runtime.serving.triton_metrics import TritonMetrics
+from mmexport.runtime.serving.triton.model import TritonMetrics
 class TritonPythonModel:
     def initialize(self, args):
         self.metrics = TritonMetrics(dict(model="reporter"))
