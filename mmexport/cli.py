@@ -1,4 +1,4 @@
-"""The command line. Imports are local, so `--help` is quick and a command needs only its own."""
+"""The command line. Lazy imports keep `--help` quick, and each command's dependencies separate."""
 
 import io
 import logging
@@ -52,7 +52,7 @@ def _options(
 
 
 def main() -> None:
-    # So that a terminated build removes its temporary files.
+    # Exit by exception on SIGTERM, so that a terminated build removes its temporary files.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     if isinstance(sys.stdout, io.TextIOWrapper):  # a legacy code page lacks most characters
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")

@@ -1,4 +1,4 @@
-"""From a user's samples to quantised weights, safe fp16 ranges and a measure of the loss.
+"""Calibration on a user's samples: quantised weights, safe fp16 ranges and the loss in quality.
 
-GPTQ and SmoothQuant are written here, because their libraries need a whole model in memory.
+GPTQ and SmoothQuant are implemented here, because their libraries need a whole model in memory.
 """

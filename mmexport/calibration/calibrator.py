@@ -1,4 +1,4 @@
-"""Taking the samples through the unquantised model: tower, then answers, then decoder."""
+"""Runs the samples through the unquantised model: the tower, greedy answers, then the decoder."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -30,14 +30,14 @@ ComponentPeaks = dict[str, dict[str, Peaks]]  # by step, and then by module
 
 
 def _decoder_bytes(model: Executor, prompt: Prompt, is_held_out: bool) -> int:
-    """The tower's rows and their copy, the hidden state, and the logits to compare with."""
+    """Disk for one sample: media embeddings and their copy, hidden states, and held-out logits."""
     logits = model.manifest.decoder.ports.get("logits")
     values = 3 * (len(prompt) + ANSWER_TOKENS) * model.manifest.row_width
     return 4 * (values + (ANSWER_TOKENS * int(logits.shape[1]) if logits and is_held_out else 0))
 
 
 class Calibrator:
-    """Gathers statistics on `calibration_set`, and results to compare with on `held_out`."""
+    """Gathers activation statistics on `calibration_set`, and reference outputs on `held_out`."""
 
     def __init__(
         self,
@@ -52,17 +52,15 @@ class Calibrator:
         self._samples = list(dict.fromkeys([*held_out, *calibration_set]))
         self._calibration_set = {self._samples.index(sample) for sample in calibration_set}
         self._held_out, self._device, self._progress = len(held_out), device, progress
-        self.digest = key_of(
-            self._calibration_set, self._held_out
-        )  # of all that the model is given
+        self.digest = key_of(self._calibration_set, self._held_out)  # grows to cover every input
         self.prompts: list[Prompt] = []
-        self.disk_bytes = 0  # that running will add to the shelves
-        self._items: list[list[tuple[int, list[Chunk]]]] = []  # of each sample: tokens and calls
+        self.disk_bytes = 0  # what `run` will add to the tensor stores
+        self._items: list[list[tuple[int, list[Chunk]]]] = []  # by sample: (tokens, tower calls)
         self.peaks: dict[str, ComponentPeaks] = {name: {} for name in modules}
         self.score_peaks = dict.fromkeys(modules, 0.0)
 
     def read_samples(self, model: Executor) -> None:
-        """Needs no weights, so a bad sample is found at once."""
+        """Preprocess and store the samples. This needs no weights, so bad samples fail early."""
         sides = (tower := model.manifest.tower).dimensions
         for number, sample in enumerate(self._samples):
             media, prompt = prepare(model, sample)
@@ -92,7 +90,7 @@ class Calibrator:
     def run(
         self, model: Executor, quantizers: Mapping[str, Quantizer], expected: TensorStore
     ) -> None:
-        """`model` is the unquantised one, and `expected` gets its results."""
+        """Calibrate on the unquantised `model`, and save its held-out outputs in `expected`."""
         manifest = model.manifest
         calls = [[chunk] for items in self._items for _, chunks in items for chunk in chunks]
         self._run_layers({"tower": len(self._modules["tower"].steps)}, calls, quantizers)
@@ -103,7 +101,7 @@ class Calibrator:
             return
         prompts = (self._answered if manifest.writes_text else self._with_states)(model, expected)
         sequences = [self._sequence(model, n, prompts[n]) for n in sorted(self._calibration_set)]
-        # A decoder's last step has no matrix to study.
+        # A decoder's last step has no matmul to calibrate.
         depths = {each.name: len(self._modules[each.name].steps) - 1 for each in manifest.decoders}
         self._run_layers(depths, sequences, quantizers)
 
@@ -139,7 +137,7 @@ class Calibrator:
             seen.clear()
 
     def _answered(self, model: Executor, expected: TensorStore) -> list[Prompt]:
-        """Each prompt with its greedy answer."""
+        """Return each prompt extended by its greedy answer, and save the held-out logits."""
         self._progress(f"answering {len(self.prompts)} samples with the unquantised model")
         manifest, answers = model.manifest, [list[int]() for _ in self.prompts]
 
@@ -155,7 +153,7 @@ class Calibrator:
             return token
 
         follow(model.decoder, manifest.limits.max_batch, self._with_rows(), next_token)
-        del model.decoder  # and its cache
+        del model.decoder  # frees the KV cache
         return list(map(Prompt.continued, self.prompts, answers))
 
     def _with_states(self, model: Executor, expected: TensorStore) -> list[Prompt]:
@@ -186,7 +184,7 @@ class Calibrator:
         for is_media, run in runs:
             component = manifest.decoders[is_media]
             for inputs in chunk_inputs(prompt, run, component.profiles[PREFILL], angles):
-                # Each piece takes only its own media rows along.
+                # Store only the media embeddings that this chunk uses.
                 index = inputs["merge_index"]
                 used = index[index >= 0]
                 inputs["merge_index"] = np.where(index >= 0, index - used[:1].sum(), index)

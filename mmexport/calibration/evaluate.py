@@ -24,7 +24,7 @@ LARGEST_BATCH = 32
 
 
 def prepare(model: Executor, sample: Sample) -> tuple[Sequence[PlannedMedia], Prompt | None]:
-    """A tower's own bundle has no prompt."""
+    """A sample's planned media and its prompt. The prompt is None for a tower-only bundle."""
     manifest = model.manifest
     builder = model.prompt_builder if manifest.decoders else None
     with sample.named_in_errors():
@@ -32,7 +32,7 @@ def prepare(model: Executor, sample: Sample) -> tuple[Sequence[PlannedMedia], Pr
 
 
 def measure(model: Executor, samples: Sequence[Sample], expected: TensorStore) -> dict[str, float]:
-    """The figures of a `Quality`. `expected` is keyed by what it holds and the sample's number."""
+    """The figures of a `Quality` report. `expected` is keyed by output name and sample number."""
     errors: dict[str, list[float]] = {"rows": [], "states": []}
 
     def compare(name: str, number: int, actual: Array) -> None:
@@ -92,7 +92,10 @@ def follow(
     prompts: Iterator[tuple[Prompt, Tensor | None]],
     next_token: Callable[[int, Prediction], int | None],
 ) -> None:
-    """`next_token` is given a prompt's number and each of its predictions. None ends it."""
+    """Decode prompts in batches, with `next_token` choosing each token or None to end a sequence.
+
+    `next_token` is given the prompt's index and the model's prediction.
+    """
     running: list[tuple[int, int | None]] = []  # by slot: the prompt's number, and its next token
     numbered = enumerate(prompts)
 

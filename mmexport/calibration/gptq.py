@@ -1,4 +1,7 @@
-"""GPTQ (Frantar et al., 2022): each input's rounding error is made up for by the later inputs."""
+"""GPTQ (Frantar et al., 2022), for single matrices and for stacks of routed experts.
+
+Input channels are rounded in turn, and the later ones compensate for each rounding error.
+"""
 
 import torch
 from torch import Tensor
@@ -17,22 +20,21 @@ from mmexport.calibration.rounding import (
 )
 from mmexport.runtime.bundle.contract import BLOCK
 
-DAMPING = 0.03  # of the mean of the diagonal: a few samples leave many directions unseen
+DAMPING = 0.03  # of the Hessian's mean diagonal: a few samples leave many directions unseen
 SHRINKS = (1, 0.95, 0.9, 0.85, 0.8, 0.75, 0.7)
-_STRIDE = 64  # inputs rounded between two updates of all the rest
-
-GROUP = 8  # experts that share each of GPTQ's many small steps
+_STRIDE = 64  # input channels rounded between updates of all the remaining ones
+GROUP = 8  # experts quantised together, to batch GPTQ's many small operations
 
 
 def gptq(weight: Tensor, hessian: Tensor, kind: Kind, dtype: torch.dtype) -> QuantizedTensor:
-    """`weight` is [..., inputs, outputs], and `hessian` the sum of x'x over its input rows."""
+    """Quantise `weight` [..., inputs, outputs]. `hessian` is the sum of x'x over its inputs x."""
     blocks = in_blocks(weight.float(), kind)
     *stack, count, size, outputs = blocks.shape
     if spare := count * size - weight.shape[-2]:
         hessian = functional.pad(hessian, (0, spare, 0, spare))
     energies = hessian.diagonal(dim1=-2, dim2=-1)
     scales = _best_scales(blocks, energies.unflatten(-1, (count, size)), kind, dtype)
-    # The inputs that matter most go first, while the most others can make up for them.
+    # Activation order: the strongest channels go first, while most are left to compensate.
     order = energies.argsort(dim=-1, descending=True)
     feedback = _feedback(hessian, order)
     by_row = order[..., None].expand(*stack, -1, outputs)
@@ -45,7 +47,7 @@ def gptq(weight: Tensor, hessian: Tensor, kind: Kind, dtype: torch.dtype) -> Qua
         for index in range(rows.shape[-2]):
             row, scale = rows[..., index, :], own_scales[..., index, :]
             levels[..., start + index, :] = level = weight_levels(row, scale, kind)
-            row.addcmul_(level, scale, value=-1)  # from here on, it holds its error
+            row.addcmul_(level, scale, value=-1)  # `row` now holds its rounding error
             shares = inner[..., index, index + 1 :, None]
             rows[..., index + 1 :, :].addcmul_(shares, row[..., None, :], value=-1)
         rest[..., own.stop :, :] -= feedback[..., own, own.stop :].mT @ rows
@@ -56,7 +58,7 @@ def gptq(weight: Tensor, hessian: Tensor, kind: Kind, dtype: torch.dtype) -> Qua
 
 
 def _best_scales(blocks: Tensor, energies: Tensor, kind: Kind, dtype: torch.dtype) -> Tensor:
-    """With 16 levels, clipping a block's largest weight can be worth it."""
+    """Each block's scale. int4 also tries smaller scales: with 16 levels, clipping can pay."""
     full = full_scales(blocks, kind)
     best, least = as_stored(full, dtype), torch.full_like(full, torch.inf)
     for shrink in SHRINKS if kind == "int4" else ():
@@ -68,7 +70,7 @@ def _best_scales(blocks: Tensor, energies: Tensor, kind: Kind, dtype: torch.dtyp
 
 
 def _feedback(hessian: Tensor, order: Tensor) -> Tensor:
-    """Row i: how much of input i's error each later input takes."""
+    """A matrix whose row i is how much of input channel i's error each later channel absorbs."""
     backwards = order.flip(-1)
     ordered = hessian.gather(-2, backwards[..., :, None].expand_as(hessian))
     ordered = ordered.gather(-1, backwards[..., None, :].expand_as(hessian))
@@ -84,9 +86,9 @@ def _feedback(hessian: Tensor, order: Tensor) -> Tensor:
 def quantize_experts(
     gate_up: Tensor, down: Tensor, routed: Tensor | None, is_small: bool, dtype: torch.dtype
 ) -> tuple[list[tuple[QuantizedTensor, float]], int]:
-    """Both stacks with their worst expert's error, and how many experts had no rows.
+    """Return both quantised stacks with their worst expert's error, and the unseen experts' count.
 
-    A row of `routed` is an input, followed by every expert's weight for it.
+    A row of `routed` is one token's input, followed by its routing weight for every expert.
     """
     count, width, inner = down.shape
     kind: Kind = "int4" if is_small and width % BLOCK == inner % BLOCK == 0 else "int8"

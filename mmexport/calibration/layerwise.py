@@ -1,4 +1,4 @@
-"""Takes every sample through one layer before the next, so that one layer's weights are held."""
+"""Runs all samples one layer at a time: one layer's weights in memory, activations on disk."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,11 +16,11 @@ from mmexport.runtime.errors import ShortageError
 from mmexport.runtime.utils import key_of
 
 TRIAL_SEQUENCES = 3
-LARGEST_WIDENED = 1 << 27  # values. Tables and stacks of experts are converted as they are read.
+LARGEST_WIDENED = 1 << 27  # elements. Larger tables and expert stacks go to fp32 only as read.
 
 
 class TensorStore:
-    """A key is anything whose repr tells it from the others."""
+    """Named tensors on disk, in one file per key. A key is any object with a unique repr."""
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -28,7 +28,7 @@ class TensorStore:
 
     def __setitem__(self, key: object, tensors: Mapping[str, Tensor]) -> None:
         own = {name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items()}
-        self._path(key).unlink(missing_ok=True)  # it may still be mapped
+        self._path(key).unlink(missing_ok=True)  # the old file may still be memory-mapped
         try:
             save_file(own, self._path(key))
         except SafetensorError as error:
@@ -53,19 +53,19 @@ class TensorStore:
 
 @dataclass(frozen=True)
 class Chunk:
-    """One call of a component. Its tensors are on the shelf, with itself as the key."""
+    """One call of a component, and the key of that call's tensors in the `TensorStore`."""
 
     component: str
     key: tuple[int, ...]  # starts with the sample's number
 
 
-# Pieces that share a cache, in order: a prompt and its answer, or else one call of a tower.
+# Chunks that share a KV cache, in order: a prompt and its answer, or else one call of a tower.
 ChunkSequence = Sequence[Chunk]
 
 
 @dataclass
 class LayerPass:
-    """The steps at one depth. Two decoders over one cache have one each."""
+    """The steps at one depth, with their weights. Decoders that share a KV cache have one each."""
 
     store: TensorStore
     device: torch.device
@@ -78,7 +78,7 @@ class LayerPass:
     def advance(
         self, sequences: Sequence[ChunkSequence], seen: Mapping[str, StepStatistics]
     ) -> None:
-        """Passages that are watched by `seen` may also serve in trials."""
+        """Run sequences through the layer. If `seen` observes, keep a few for `sensitivity`."""
         gap = max(len(sequences) // TRIAL_SEQUENCES, 1)
         for number, sequence in enumerate(sequences):
             values = [self.store[chunk] for chunk in sequence]
@@ -89,7 +89,7 @@ class LayerPass:
                 self.store[chunk] = before | after
 
     def sensitivity(self, component: str, changed: Mapping[str, Tensor]) -> float:
-        """How far other weights move the step's result, as a squared relative error."""
+        """The squared relative error that `changed` weights cause in this layer's output."""
         weights = self.weights | {component: self.weights[component] | dict(changed)}
         actual, expected = [], []
         for values, sequence, results in self._trials:

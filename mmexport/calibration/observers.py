@@ -1,4 +1,4 @@
-"""What is recorded of one step's activations while the samples pass through it."""
+"""Activation statistics of one step (peaks, Hessians, sampled rows), and measures of error."""
 
 import math
 from collections import defaultdict
@@ -21,7 +21,7 @@ from mmexport.graphs.moe import ExpertLayer, Router
 KEPT_ROWS = 1024
 _SCORED_ROWS = 256
 ROUTED_ROWS = 1 << 16
-# A few rows, such as a prompt's first, are thousands of times longer than the rest.
+# Caps row norms in a Hessian: a few tokens, like a prompt's first, are thousands of times larger.
 LONGEST_OVER_MEDIAN = 3
 
 
@@ -39,24 +39,24 @@ def _capped(rows: Tensor) -> Tensor:
 def output_error(
     rows: Tensor, weight: Tensor, rounded: QuantizedTensor, rounding: InputRounding | None = None
 ) -> float:
-    """What rounding does to a matmul's result, over that result's size."""
+    """The relative RMS error that quantisation causes in a matmul's output."""
     inputs = rounding.rounded(rows) if rounding else rows
     return math.sqrt(spread(inputs @ rounded.dequantize(len(weight)), rows @ weight))
 
 
 def spread(actual: Tensor, expected: Tensor) -> float:
-    """The mean of each row's squared relative error. Short rows are held to the median length."""
+    """The mean squared relative error per row. A row's norm counts as at least the median norm."""
     squares = expected.square().sum(dim=-1)
     squares = squares.clamp(min=max(squares.median().item(), 1e-30))
     return ((actual - expected).square().sum(dim=-1) / squares).mean().item()
 
 
 class RowSample:
-    """Up to `most` of all the rows that it is shown, each as likely as any other."""
+    """A uniform random sample of at most `most` of the rows that are added."""
 
     def __init__(self, most: int) -> None:
         self._most, self._random = most, torch.Generator().manual_seed(0)
-        self._parts: list[tuple[Tensor, Tensor]] = []  # lots drawn, and rows
+        self._parts: list[tuple[Tensor, Tensor]] = []  # random keys, and their rows
         self._bar = 1.0
 
     def add(self, rows: Tensor) -> None:
@@ -79,7 +79,7 @@ class RowSample:
 
 
 class MatrixStatistics:
-    """Of one matmul's input rows."""
+    """One matmul's input statistics: the peak, a sample of rows, and optionally the Hessian."""
 
     def __init__(self, width: int, device: torch.device, with_hessian: bool) -> None:
         self.peak = 0.0
@@ -99,13 +99,13 @@ class MatrixStatistics:
 
 
 class StepStatistics:
-    """Modules go by their names in the block. The block's own name is empty."""
+    """One step's activation statistics, by module name. The block's own name is empty."""
 
     def __init__(self, with_rows: bool = False, with_hessian: bool = False) -> None:
         self.peaks: dict[str, Peaks] = defaultdict(Peaks)
         self.matrices: dict[str, MatrixStatistics] = {}
-        self.score_peak = 0.0  # of attention. Below SAFE_PEAK, it is only a bound.
-        self.routed: RowSample | None = None  # each input row, and then every expert's weight
+        self.score_peak = 0.0  # the largest attention score; below SAFE_PEAK, only an upper bound
+        self.routed: RowSample | None = None  # rows of a token's input, then its routing weights
         self._with_rows, self._with_hessian = with_rows, with_hessian
 
     @contextmanager
@@ -136,7 +136,7 @@ class StepStatistics:
 
 
 class _OpPeaks(TorchFunctionMode):
-    """Attention and routed experts are no modules, and so have no hooks."""
+    """Records peaks of attention and routed experts, which are not modules and have no hooks."""
 
     def __init__(self, seen: StepStatistics, has_experts: bool) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Deciding how each weight of one component is stored."""
+"""Chooses how each weight of one component is quantised, and encodes the weights."""
 
 import math
 from collections import Counter
@@ -24,15 +24,15 @@ from mmexport.runtime.enums import Scheme
 SHARE_AT_8_BITS = 1 / 4  # of the layers' weights in a calibrated int4 component
 # The squared relative error that rounding one matmul's input may cause in its layer's result.
 MOST_INPUT_SENSITIVITY = 1e-4
-# In a decoder, these lose more than one layer's result shows: an error in the cache's first row
-# reaches every later row, and the product in a gated MLP has heavy tails.
+# Rounding these decoder inputs costs more than one layer's output shows: an error in the first
+# cached token reaches every later token, and the product in a gated MLP has heavy tails.
 _DELICATE = ("qkv", "mlp.down")
 WORST_SHOWN = 5
 
 
 @dataclass(frozen=True)
 class QuantizedWeight:
-    """A table's values are [outputs, inputs], as it is looked up by its outputs."""
+    """A weight and its input's rounding. A token table is [outputs, inputs], for row look-up."""
 
     rounded: QuantizedTensor
     rounding: InputRounding | None = None
@@ -44,13 +44,13 @@ class _Choice:
     kind: Kind
     error: float
     rounding: InputRounding | None = None
-    is_stored: bool = False  # or else it is rounded plainly when it is written
+    is_stored: bool = False  # in the tensor store; otherwise `encode` rounds to nearest
     sensitivity: float = 0
     error_at_8_bits: float = 0
 
 
 class Quantizer:
-    """Is shown each step with its statistics, and can then encode the weights."""
+    """Quantises one component: `observe` each step, then `settle`, then `encode` each weight."""
 
     def __init__(
         self,
@@ -69,7 +69,10 @@ class Quantizer:
         self._tables = {table for table in tables if table and table.shape[1] % 4 == 0}
 
     def statistics(self, step: Step) -> StepStatistics:
-        """A tower's first matmuls are small, and are left alone. Its projector gets plain int8."""
+        """The statistics to gather for a step. Only layers get a Hessian, for GPTQ.
+
+        A tower's first matmuls are small and stay unquantised. Its projector gets plain int8.
+        """
         with_hessian = bool(self._samples and step.block.widths)
         return StepStatistics(step is not self._steps[0], with_hessian)
 
@@ -94,7 +97,7 @@ class Quantizer:
                 self._save(weight, rounded)
 
     def settle(self) -> Quantization:
-        """Once every step has been seen."""
+        """Fix each weight's width in bits and summarise. Call after observing every step."""
         layers = weights_of([step for step in self._steps if step.block.widths])
         sizes = {w: math.prod(w.shape) for w in layers if w in self._choices}
         self._promote(sizes)
@@ -110,7 +113,7 @@ class Quantizer:
         )
 
     def encode(self, weight: Weight) -> QuantizedWeight | None:
-        """None for one that stays as it is."""
+        """The quantised form of a weight, or None if the weight stays unquantised."""
         if weight in self._tables:
             rows = self._read(weight).split(max(PIECE // weight.shape[1], 1))
             parts = [round_to_nearest(each.T, "int8", self._dtype) for each in rows]
@@ -173,7 +176,7 @@ class Quantizer:
         return scaled_input(weight, seen, self._dtype)
 
     def _promote(self, sizes: dict[Weight, int]) -> None:
-        """To 8 bits: the matrices that do most harm for their size."""
+        """Raise to 8 bits the int4 matrices with the highest sensitivity for their size."""
         room = SHARE_AT_8_BITS * sum(size for w, size in sizes.items() if len(w.shape) == 2)
         for weight in sorted(
             sizes, key=lambda each: -self._choices[each].sensitivity / sizes[each]

@@ -24,11 +24,11 @@ _LEAST_SCALE = 2.0**-24  # fp16's smallest: TensorRT refuses a scale of zero
 
 @dataclass(frozen=True)
 class QuantizedTensor:
-    """Matrices of [..., inputs, outputs]. A stack of experts has the first axis."""
+    """Quantised matrices, [..., inputs, outputs]. The leading axis, if any, indexes experts."""
 
     kind: Kind
     values: Tensor  # with int4, the inputs are padded to whole blocks
-    scales: Tensor  # [..., blocks, outputs]; int8 has one block, and fp8 also one output
+    scales: Tensor  # [..., blocks, outputs]; int8 has one block; fp8, one scale per matrix
 
     def dequantize(self, inputs: int) -> Tensor:
         by_block = torch.unflatten(self.values.float(), -2, (self.scales.shape[-2], -1))
@@ -37,11 +37,14 @@ class QuantizedTensor:
 
 @dataclass(frozen=True)
 class InputRounding:
-    """No request affects another: the scale is fixed, and for int8 each row is fitted to it."""
+    """How a matmul's input is quantised.
+
+    The scale is fixed, and int8 divides each row by its own peak, so no request affects another.
+    """
 
     kind: Kind
-    scale: Tensor | None  # without one, the input is only multiplied by the factors
-    factors: Tensor | None = None  # for each channel; the weights were divided by them
+    scale: Tensor | None  # if None, the input is not rounded, only multiplied by the factors
+    factors: Tensor | None = None  # SmoothQuant's, per channel; the weights are divided by them
 
     def clipped(self, x: Tensor) -> Tensor:
         x = x if self.factors is None else x * self.factors.to(x)
@@ -60,14 +63,14 @@ class InputRounding:
 
 
 def rounded_in_blocks(x: Tensor, size: int = BLOCK) -> Tensor:
-    """As ONNX Runtime's kernel for quantised weights rounds its input."""
+    """Round activations to int8 in blocks, as ONNX Runtime's kernel for quantised weights does."""
     blocks = x.split(size, dim=-1)
     steps = [block.abs().amax(dim=-1, keepdim=True).clamp(min=1e-30) / 127 for block in blocks]
     return torch.cat([(b / step).round() * step for b, step in zip(blocks, steps, strict=True)], -1)
 
 
 def nearest(levels: Tensor, kind: Kind) -> Tensor:
-    """Overwrites `levels`, which must be within the kind's range."""
+    """Round `levels`, which must be within the kind's range. May overwrite `levels`."""
     return levels.to(torch.float8_e4m3fn).float() if kind == "fp8" else levels.round_()
 
 
@@ -76,7 +79,7 @@ def weight_levels(weight: Tensor, scales: Tensor, kind: Kind) -> Tensor:
 
 
 def as_stored(scales: Tensor, dtype: torch.dtype) -> Tensor:
-    """Scales are rounded to the bundle's dtype first, so that the values can allow for it."""
+    """Round scales to the bundle's dtype, so that values are quantised with the stored scales."""
     return scales.clamp(min=_LEAST_SCALE).to(dtype).float()
 
 
@@ -86,14 +89,14 @@ def padded(weight: Tensor, kind: Kind) -> Tensor:
 
 
 def in_blocks(weight: Tensor, kind: Kind) -> Tensor:
-    """[..., blocks, inputs of a block, outputs]."""
+    """Reshape a weight to [..., blocks, block size, outputs]. Only int4 has several blocks."""
     return torch.unflatten(
         padded(weight, kind), -2, (-1, BLOCK if kind == "int4" else weight.shape[-2])
     )
 
 
 def full_scales(blocks: Tensor, kind: Kind) -> Tensor:
-    """The smallest that clip nothing."""
+    """The smallest scales that clip no weight."""
     low, high = WEIGHT_RANGES[kind]
     scales = torch.maximum(blocks.amin(dim=-2) / low, blocks.amax(dim=-2) / high)
     return scales.amax(dim=-1, keepdim=True) if kind == "fp8" else scales

@@ -1,4 +1,4 @@
-"""The requests that a model is calibrated and judged on: a folder of media, or a JSONL file."""
+"""The requests for calibration and held-out evaluation, from a folder of media or a JSONL file."""
 
 import mimetypes
 import random
@@ -26,7 +26,7 @@ QUESTIONS = (
     "List the things that you see in this {}, with their colours and positions.",
     "Write a short story about this {}.",
 )
-# Python's own table lacks these, and the system's may be absent.
+# Python's MIME table lacks these suffixes, and the system's table may be absent.
 _OTHER_KINDS: dict[str, Kind] = {
     **dict.fromkeys((".avif", ".heic", ".heif", ".jfif", ".webp"), "image"),
     **dict.fromkeys((".flv", ".m4v", ".mkv", ".wmv"), "video"),
@@ -37,11 +37,11 @@ Item = TypeVar("Item")
 
 @dataclass(frozen=True)
 class Sample:
-    """Its media is decoded each time that it is needed, and not held."""
+    """One calibration request. Its media is decoded on each use rather than kept in memory."""
 
     label: str
     messages: Callable[[], Messages]
-    folder: Path | None = None  # that relative paths start from
+    folder: Path | None = None  # the base of relative media paths
 
     @contextmanager
     def named_in_errors(self) -> Iterator[None]:
@@ -56,7 +56,7 @@ class Sample:
             return any(turn.media for turn in read_messages(self.messages(), self.folder))
 
     def turns(self, specs: MediaSpecs) -> list[Turn]:
-        """Without a closing answer, since the model gives its own."""
+        """The conversation without any final answer, since the model generates its own."""
         turns = read_messages(self.messages(), self.folder)
         if turns[-1].role == "assistant" and len(turns) > 1:
             turns.pop()
@@ -71,7 +71,7 @@ class Sample:
 
 
 def read_samples(path: Path, specs: MediaSpecs, most: int) -> list[Sample]:
-    """Up to `most`, spread evenly over all that there are."""
+    """Read up to `most` samples, evenly spaced through the folder or file."""
     if path.is_dir():
         files = _spread(
             [file for file in sorted(path.rglob("*")) if _kind(file, path, specs)], most
@@ -96,12 +96,12 @@ def read_samples(path: Path, specs: MediaSpecs, most: int) -> list[Sample]:
 
 
 def hold_out(samples: Sequence[Sample]) -> tuple[list[Sample], list[Sample]]:
-    """Those to calibrate on, and those to judge by, which have media so that the tower counts."""
+    """Split into calibration and held-out samples. The latter have media, to test the tower."""
     with_media = [sample for sample in samples if sample.has_media]
     if len(with_media) == 1:
         raise MMExportError("there is one calibration sample with media: the report needs another")
     count = min(max(round(len(with_media) * HELD_OUT_SHARE), 1), MOST_HELD_OUT, len(with_media))
-    # Drawn by lot: at even gaps, they could all have the same question.
+    # Chosen at random: evenly spaced samples could all have the same built-in question.
     held = random.Random(0).sample(with_media, count)
     return [sample for sample in samples if sample not in held], held
 
@@ -121,7 +121,7 @@ def _ask_about(file: Path, kind: str | None, question: str) -> Sample:
 
 
 def _kind(file: Path, root: Path, specs: MediaSpecs) -> str | None:
-    """None for a file that is hidden, or is no media of this model's."""
+    """A file's kind of media, or None if the file is hidden or the model cannot take it."""
     if not file.is_file() or any(part.startswith(".") for part in file.relative_to(root).parts):
         return None
     kind = _kind_by_name(file)

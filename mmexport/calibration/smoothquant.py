@@ -12,8 +12,8 @@ from mmexport.calibration.rounding import (
     rounded_in_blocks,
 )
 
-FP8_HEADROOM = 2  # for inputs beyond those seen. A float's precision does not depend on its size.
-_QUIETEST = 1 / 16  # of the median energy: a channel that was quiet in the samples may not stay so
+FP8_HEADROOM = 2  # for inputs above the samples' peak; a float loses no relative precision by it
+_QUIETEST = 1 / 16  # floor, over the median energy: a channel quiet in the samples may not stay so
 _OUTPUTS_TRIED = 1024
 
 
@@ -23,7 +23,10 @@ def fp8_input(seen: MatrixStatistics, dtype: torch.dtype) -> InputRounding:
 
 
 def int8_input(weight: Tensor, seen: MatrixStatistics, dtype: torch.dtype) -> InputRounding:
-    """One scale for all rows would lose five times as much on SmolVLM, and clip unseen media."""
+    """SmoothQuant's channel factors, with int8 rounding that is scaled for each token.
+
+    One scale for all tokens would lose five times as much on SmolVLM, and clip unseen media.
+    """
     scale = as_stored(torch.tensor(1 / INPUT_RANGES["int8"][1]), dtype)
     return InputRounding("int8", scale, as_stored(_balancing_factors(weight, seen), dtype))
 
@@ -31,7 +34,7 @@ def int8_input(weight: Tensor, seen: MatrixStatistics, dtype: torch.dtype) -> In
 def scaled_input(
     weight: Tensor, seen: MatrixStatistics, dtype: torch.dtype
 ) -> InputRounding | None:
-    """For an input that the graph does not round, but a CPU's kernel does. None if it is even."""
+    """Channel scaling for an input that only a CPU kernel rounds, or None if no scaling helps."""
     tried, rows = weight[:, :: max(weight.shape[1] // _OUTPUTS_TRIED, 1)], seen.rows
     exact, full = rows @ tried, _balancing_factors(weight, seen)
 
@@ -45,7 +48,7 @@ def scaled_input(
 
 
 def _balancing_factors(weight: Tensor, seen: MatrixStatistics) -> Tensor:
-    """They give each channel the same energy in the inputs as in the weights."""
+    """Per-channel factors that balance each channel's energy between inputs and weights."""
     assert seen.hessian is not None
     ours, theirs = (
         energy.clamp(min=max(_QUIETEST * energy.median().item(), 1e-8 * energy.max().item(), 1e-30))

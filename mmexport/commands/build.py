@@ -1,4 +1,4 @@
-"""The `build` command, whose options are most of the command line's."""
+"""The `build` command: export a checkpoint to a bundle, or change an existing bundle."""
 
 from pathlib import Path
 from typing import Annotated

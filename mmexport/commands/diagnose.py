@@ -1,4 +1,4 @@
-"""The commands that examine a bundle or the machine."""
+"""The `verify`, `inspect`, `bench` and `doctor` commands, which examine a bundle or the machine."""
 
 import json
 from itertools import chain

@@ -1,4 +1,4 @@
-"""Options that several commands share, and the messages that they make."""
+"""Options that several commands share, their parsing, and progress and missing-extra messages."""
 
 import sys
 from collections.abc import Iterator
@@ -58,7 +58,7 @@ class MediaOptions:
 
     @property
     def parts(self) -> list[dict[str, Any]]:
-        """Images first, then videos, then audio."""
+        """The media as message content parts: images first, then videos, then audio."""
         if not self.videos and (self.fps, self.max_frames) != (None, None):
             raise MMExportError("--fps and --max-frames need --video")
         frames = {"fps": self.fps, "max_frames": self.max_frames}
@@ -118,6 +118,7 @@ def progress(message: str) -> None:
 
 @contextmanager
 def needs(extra: str, task: str = "this command") -> Iterator[None]:
+    """Turn a missing module inside the `with` block into an error that names the pip extra."""
     try:
         yield
     except ModuleNotFoundError as error:

@@ -1,4 +1,4 @@
-"""The `run` and `encode` commands, which take one request or a file of them through a bundle."""
+"""The `run` and `encode` commands, which pass one request or a file of them through a bundle."""
 
 import json
 from dataclasses import asdict

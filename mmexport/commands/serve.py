@@ -53,7 +53,7 @@ def serve(
     from mmexport.runtime.executor.executor import Executor
 
     with needs("serve"):
-        import python_multipart  # noqa: F401  (or else it would be missed at the first upload)
+        import python_multipart  # noqa: F401  (fail now if missing, not at the first upload)
 
         from mmexport.runtime.serving.openai.app import create_app, reserve, serve
     if api_key is None:  # Typer would take an empty variable for no key, and leave the server open

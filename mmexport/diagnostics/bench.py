@@ -34,7 +34,7 @@ _COLUMNS = ("preprocess", "tower", "prefill", "first_token", "decode", "request"
 
 @dataclass(frozen=True)
 class Timing:
-    """The first three make up the time to the first token."""
+    """The timings of one request. The first three fields add up to the time to first token."""
 
     preprocess_seconds: float
     tower_seconds: float
@@ -57,7 +57,10 @@ def bench(
     progress: Callable[[str], None],
     peers: Mapping[str, Contender] | None = None,
 ) -> dict[str, Any]:
-    """Medians over `runs`, after a warm-up. End tokens are ignored, so the work is always equal."""
+    """Report median timings over `runs`, after a warm-up.
+
+    End tokens are ignored, so that every run does the same work.
+    """
     manifest = bundle.manifest
     manifest.require_text()
     chosen = select_backends(bundle, options)
@@ -133,6 +136,7 @@ def _check_room(prompt_tokens: int, new_tokens: int, context: int) -> None:
 
 
 def greedy_in_full(manifest: Manifest, new_tokens: int) -> SamplingParams:
+    """Greedy sampling parameters that generate exactly `new_tokens`, ignoring every stop."""
     return resolve_params(
         manifest.sampling.model_copy(update={"end_token_ids": (), "stop": ()}),
         {"max_new_tokens": new_tokens, "temperature": 0, "repetition_penalty": 1},
@@ -140,6 +144,7 @@ def greedy_in_full(manifest: Manifest, new_tokens: int) -> SamplingParams:
 
 
 def contender_of(model: Executor, messages: Messages, new_tokens: int) -> Contender:
+    """A function that answers the request once, and returns the token ids and the timings."""
     sampling = greedy_in_full(model.manifest, new_tokens)
 
     def ours() -> tuple[list[int], Timing]:
@@ -162,7 +167,7 @@ def _transformers(
 
     from mmexport.export.verify.reference import Reference
 
-    torch.set_num_threads(compute_threads())  # as ONNX Runtime, which ignores OMP_NUM_THREADS
+    torch.set_num_threads(compute_threads())  # match ONNX Runtime, which ignores OMP_NUM_THREADS
     manifest = bundle.manifest
     reference = Reference(
         source, manifest, manifest.precision, on_gpu=chosen.decoder != Target.CPU, for_timing=True

@@ -24,7 +24,7 @@ _LIBRARIES = (
     *("numpy", "pillow", "av", "tokenizers", "onnxruntime", "onnxruntime-gpu", "cuda-bindings"),
     *("cuda-python", "onnx-ir", "polygraphy", "torch", "transformers"),
 )
-# What each extra allows, and the modules that it brings.
+# For each pip extra: what it enables, and the modules that it installs.
 _EXTRAS = {
     "export": ("building from a checkpoint", ("torch", "transformers", "onnxscript", "onnx_ir")),
     "engines": ("changing a bundle, and triton", ("onnx_ir", "polygraphy", "filelock")),

@@ -1,4 +1,4 @@
-"""The least work that a request needs, and what the machine can do at best."""
+"""For `bench`: a request's minimum work, the machine's bandwidth and FLOP/s, and peak memory."""
 
 import math
 import statistics
@@ -22,23 +22,23 @@ from mmexport.runtime.inputs.prompt import Prompt
 from mmexport.runtime.runners.tower import layer_rows
 from mmexport.runtime.utils import usable_cores
 
-_STREAMED_BYTES = 1 << 29  # more than a cache holds
+_STREAMED_BYTES = 1 << 29  # more than a processor's cache holds
 _MATRIX_SIDE = 2048
 _SAMPLE_SECONDS = 0.005
 
 
 def bytes_per_token(manifest: Manifest, context: int) -> int:
-    """The decoder's weights but for the embedding table, and so many rows of its cache."""
+    """Bytes read per decoded token: weights less the embedding table, and `context` KV entries."""
     decoder, itemsize = manifest.decoder, np.dtype(manifest.precision.dtype).itemsize
     table = int(decoder.ports["logits"].shape[1]) * decoder.dimensions.width
-    weights = sum(decoder.dimensions.layer_bytes)  # in which a tied table counts twice
+    weights = sum(decoder.dimensions.layer_bytes)  # a tied embedding table counts twice here
     weights -= table * (1 if decoder.export.quantization else itemsize)
     sizes = {"batch": 1, "context": context}
     return weights + itemsize * sum(math.prod(p.shape_at(sizes)) for p in decoder.cache_ports)
 
 
 def tower_flops(manifest: Manifest, prompt: Prompt) -> float:
-    """Of its layers. Attention within windows is next to nothing, and is left out."""
+    """FLOPs of the tower's layers for a prompt. Windowed attention is negligible, and left out."""
     tower, total = manifest.tower, 0.0
     sides, has_windows = tower.dimensions, "windows" in tower.profiles[ENCODE]
     for item in prompt.media:
@@ -65,14 +65,14 @@ def resident_bytes() -> int:
 
 
 def gpu_bytes(cuda: Cuda) -> int:
-    """In use on the whole GPU."""
+    """Memory in use on the whole GPU, by all processes."""
     free, total = cuda("cudaMemGetInfo")
     return int(total - free)
 
 
 @contextmanager
 def peak_memory(in_use: Callable[[], int]) -> Iterator[Peak]:
-    """The most that the block adds. Sampling disturbs a timing."""
+    """Track the peak rise of `in_use()` during the `with` block. The polling disturbs timings."""
     before, peak, ended = in_use(), Peak(), threading.Event()
 
     def watch() -> None:
@@ -91,7 +91,7 @@ def peak_memory(in_use: Callable[[], int]) -> Iterator[Peak]:
 
 
 def bandwidth(memory: Memory) -> float:
-    """Bytes a second: read by every core of the host, or read and written by a GPU."""
+    """Memory bandwidth in bytes a second: reads by all host cores, or a GPU's reads and writes."""
     if memory is HOST:
         parts = np.array_split(np.ones(_STREAMED_BYTES // 8, np.int64), cores := usable_cores())
         with ThreadPoolExecutor(cores) as threads:
@@ -106,7 +106,7 @@ def bandwidth(memory: Memory) -> float:
 
 
 def host_flops() -> float:
-    """Of a large fp32 matmul."""
+    """The host's FLOP/s on a large fp32 matmul."""
     matrix = np.ones((_MATRIX_SIDE, _MATRIX_SIDE), np.float32)
     return 2 * _MATRIX_SIDE**3 / _seconds(partial(np.matmul, matrix, matrix, matrix.copy()))
 

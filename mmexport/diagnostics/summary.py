@@ -88,7 +88,7 @@ def _profile_lines(component: Component) -> Iterator[str]:
 def _port_lines(component: Component) -> Iterator[str]:
     for side, ports in (("input ", component.inputs), ("output", component.outputs)):
         by_stem: dict[str, list[Port]] = {}
-        for port in ports:  # a cache has one port for each layer
+        for port in ports:  # the KV cache has ports for each layer
             by_stem.setdefault(port.name.partition(".")[0], []).append(port)
         for first, *others in by_stem.values():
             name = f"{first.name} to {others[-1].name}" if others else first.name

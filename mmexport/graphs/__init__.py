@@ -1,1 +1,1 @@
-"""The torch modules that get traced, and how each family maps onto them."""
+"""The torch modules that are traced to ONNX, and how each model family maps onto them."""

@@ -1,6 +1,6 @@
-"""A component is a list of steps, wired together by the names of their tensors.
+"""Blocks, steps and their weights. A component is a list of steps, wired by tensor name.
 
-Identical layers share one block, so that it is traced once however deep the model is.
+Identical layers share one block, which is traced once however deep the model is.
 """
 
 from collections.abc import Mapping, Sequence
@@ -14,10 +14,14 @@ from mmexport.graphs.layers import ExpertStack, Linear, Table
 from mmexport.runtime.bundle.components import Port
 from mmexport.runtime.enums import Precision
 
+# Maps a block's module names to the checkpoint's, or to several if they are fused. A key may name
+# a parameter instead, and then maps to whole tensor names.
+Names = Mapping[str, str | tuple[str | None, ...]]
+
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """The type of a tensor between blocks. With no dtype, it has the bundle's."""
+    """The shape and dtype of a block's input or output. The default dtype is the bundle's."""
 
     shape: tuple[int | str, ...]
     dtype: str | None = None
@@ -25,7 +29,7 @@ class TensorSpec:
 
 
 class Widths(NamedTuple):
-    """A layer's, as `Dimensions` describes them."""
+    """The sizes of one transformer layer, as the manifest's `Dimensions` defines them."""
 
     rows: int | str
     width: int
@@ -35,12 +39,12 @@ class Widths(NamedTuple):
 
 
 class Block(nn.Module):
-    """`forward` takes `inputs` in order, and returns a tuple of `outputs` in order."""
+    """A module traced as a unit. `forward` takes `inputs` and returns `outputs`, in order."""
 
     inputs: dict[str, TensorSpec]
     outputs: dict[str, TensorSpec]
-    example_sizes: Mapping[str, int] = {}  # for axes that tracing cannot give just any size
-    widths: Widths | None = None  # of a layer
+    example_sizes: Mapping[str, int] = {}  # for axes that cannot be traced at just any size
+    widths: Widths | None = None  # set only on transformer layers
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,7 @@ class Weight:
     """A parameter made of checkpoint tensors, joined along their first axis."""
 
     sources: tuple[str | None, ...]  # None stands for zeros
-    shapes: tuple[tuple[int, ...], ...]  # of each source, with a convolution's kernel flattened
+    shapes: tuple[tuple[int, ...], ...]  # one per source; convolution kernels are flattened
     shape: tuple[int, ...]
     layout: Literal["joined", "transposed", "paired"] = "joined"
 
@@ -58,24 +62,21 @@ class Weight:
         return "+".join(names if len(names) <= 3 else [names[0], "...", names[-1]])
 
 
-# A block's module to the checkpoint's, or to several where they are fused. A parameter may be
-# named instead, and is then given whole tensor names.
-Names = Mapping[str, str | tuple[str | None, ...]]
-
-
 @dataclass(frozen=True)
 class Step:
+    """One use of a block in a component, with the checkpoint's names for its weights."""
+
     name: str
     block: Block
     names: Names
-    prefix: str = ""  # of every checkpoint name
+    prefix: str = ""  # put before every checkpoint name
     own_ports: Mapping[str, str] = field(default_factory=dict)  # renames, such as a layer's cache
 
     def port_name(self, name: str) -> str:
         return self.own_ports.get(name, name)
 
     def value_name(self, name: str) -> str:
-        """What an output is called where a stage ends with it, since later steps reuse `name`."""
+        """An output's unique name at the end of a stage, since later steps reuse `name`."""
         return f"{self.name}.{self.port_name(name)}"
 
     def ports(self, specs: Mapping[str, TensorSpec], precision: Precision) -> list[Port]:
@@ -91,7 +92,7 @@ class Step:
 
     @cached_property
     def weights(self) -> dict[str, Weight]:
-        """By the block's parameter names."""
+        """The source of each of the block's parameters in the checkpoint, by parameter name."""
         parameters = self.block.named_parameters()
         return {name: self._weight(name, tuple(each.shape)) for name, each in parameters}
 
@@ -120,7 +121,7 @@ def weights_of(steps: Sequence[Step]) -> list[Weight]:
 
 
 def by_layer(steps: Sequence[Step]) -> list[list[Step]]:
-    """A step that is no layer goes with the layer before it, or else with the first."""
+    """Group steps by layer. Other steps join the preceding layer, or else the first layer."""
     starts = [index for index, step in enumerate(steps) if step.block.widths][1:]
     return [list(steps[a:b]) for a, b in zip([0, *starts], [*starts, len(steps)], strict=True)]
 
@@ -128,7 +129,7 @@ def by_layer(steps: Sequence[Step]) -> list[list[Step]]:
 def outer_ports(
     steps: Sequence[Step], precision: Precision
 ) -> tuple[tuple[Port, ...], tuple[Port, ...]]:
-    """Inputs are what no earlier step makes. Outputs are the last step's, and the caches."""
+    """The inputs that no earlier step produces, and the last step's outputs plus the KV cache."""
     inputs: dict[str, Port] = {}
     outputs: list[Port] = []
     made: set[str] = set()

@@ -1,4 +1,4 @@
-"""The one decoder. Its graph serves both prefill and decode."""
+"""The decoder's blocks and steps, shared by all families. One graph serves prefill and decode."""
 
 from dataclasses import dataclass
 
@@ -40,7 +40,7 @@ class DecoderShape:
     out_bias: bool = False
     mlp_bias: bool = False
     interleaved: bool = False
-    head_norms: bool = False  # of each query and key head
+    head_norms: bool = False  # RMSNorm on each query and key head
 
     @property
     def hidden(self) -> TensorSpec:
@@ -52,6 +52,8 @@ class DecoderShape:
 
 
 class Embed(Block):
+    """Embeds tokens, merges in the media embeddings, and computes the rotary cos and sin."""
+
     def __init__(self, shape: DecoderShape) -> None:
         super().__init__()
         self.tokens = Table(shape.vocabulary, shape.width)
@@ -73,7 +75,7 @@ class Embed(Block):
 
 
 class MediaEmbed(Block):
-    """For a decoder that sees only media rows."""
+    """The embedding step of a decoder that sees only media tokens."""
 
     def __init__(self, shape: DecoderShape) -> None:
         super().__init__()
@@ -142,12 +144,12 @@ class Layer(Block):
 
 
 class Head(Block):
-    """Scores the last row only. `penalties` is 1 for a token that has not been seen."""
+    """The LM head, for the last position only. `penalties` is 1 for a token not yet seen."""
 
     def __init__(self, shape: DecoderShape) -> None:
         super().__init__()
         self.norm = RMSNorm(shape.width, shape.epsilon)
-        self.tokens = Table(shape.vocabulary, shape.width)  # as the embedding, so they can be tied
+        self.tokens = Table(shape.vocabulary, shape.width)  # the embedding's layout, to allow tying
         self.candidates = min(CANDIDATES, shape.vocabulary)
         scores = TensorSpec(("batch", shape.vocabulary), "float32")
         self.inputs = {"hidden": shape.hidden, "penalties": scores}
@@ -170,7 +172,7 @@ class Head(Block):
 
 
 class Tail(Block):
-    """Ends a decoder that only fills the cache. The last state is there for its probe."""
+    """Ends a decoder that only fills the KV cache. The last hidden state is for the probe."""
 
     def __init__(self, shape: DecoderShape) -> None:
         super().__init__()
@@ -186,7 +188,7 @@ class Tail(Block):
 
 @dataclass(frozen=True)
 class DecoderNames:
-    """Where a checkpoint keeps the decoder. `layer` is below `{layers}.N.`."""
+    """The checkpoint's names for the decoder's modules. `layer` is relative to `{layers}.N.`."""
 
     embedding: str
     layers: str

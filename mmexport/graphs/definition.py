@@ -1,4 +1,4 @@
-"""What a family reads from a checkpoint, and what it makes of it."""
+"""A family's input (`CheckpointView`), its output (`ModelDefinition`), and config parsing."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ from mmexport.runtime.errors import MMExportError, first_problem
 Json = Mapping[str, Any]
 Config = TypeVar("Config", bound=BaseModel)
 
-# A Unicode noncharacter. In a template for a `RankFile`, no token reaches across it.
+# A Unicode noncharacter. In a `RankFile` tokenizer's template, it forces a token boundary.
 BOUNDARY = "\ufdd1"
 
 IMAGE_PROCESSOR_FILE = "the image processor's config"
@@ -40,7 +40,7 @@ class CheckpointView(Protocol):
     def json(self, name: str) -> dict[str, Any]: ...
 
     def attach(self, sibling: str) -> Json:
-        """The config of a folder beside the model's, whose tensors become `sibling/NAME`."""
+        """Add a sibling folder's tensors as `sibling/NAME`, and return that folder's config."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class RankFile:
 @dataclass(frozen=True)
 class TextDefinition:
     placeholders: Mapping[Kind, int | str]  # ids or tokens; templates get them as `KIND_token`
-    # By name. With none, the checkpoint's chat template is used.
+    # Chat templates by name. If empty, the checkpoint's chat template is used.
     templates: Mapping[str, str] = field(default_factory=dict)
     default_template: str = "chat"
     control_tokens: tuple[str, ...] = ()  # must exist, and stay text when a user types them
@@ -72,10 +72,10 @@ class ModelDefinition:
     text: TextDefinition
     positions: Positions
     max_context: int
-    unused_tensors: frozenset[str]  # may be stored, and are rightly ignored
+    unused_tensors: frozenset[str]  # tensors that a checkpoint may hold but the model never reads
     media_decoder: list[Step] = field(default_factory=list)
     queries: Queries | None = None
-    same_modules: tuple[tuple[str, ...], ...] = ()  # names that an adapter may use for each other
+    same_modules: tuple[tuple[str, ...], ...] = ()  # equivalent module names in a LoRA adapter
 
     @property
     def components(self) -> dict[str, list[Step]]:
@@ -84,7 +84,7 @@ class ModelDefinition:
 
 
 def given(fields: Json) -> dict[str, Any]:
-    """A null counts as absent: checkpoints write it for a setting that is at its default."""
+    """Drop null fields, which checkpoints write for settings that are at their defaults."""
     return {key: value for key, value in fields.items() if value is not None}
 
 
@@ -109,12 +109,12 @@ def already_quantised(method: str) -> MMExportError:
 
 
 def rotary_frequencies(theta: float, dims: int) -> tuple[float, ...]:
-    """In fp32 and in the source models' order of operations, so that they agree to the bit."""
+    """RoPE's inverse frequencies, in fp32 and the source's order of operations, to be bit-exact."""
     return tuple((1.0 / theta ** (torch.arange(0, dims, 2).float() / dims)).tolist())
 
 
 class ImageProcessorConfig(BaseModel):
-    """The defaults are CLIP's."""
+    """The settings that all image processors share, with CLIP's defaults."""
 
     do_resize: Literal[True] = True
     do_rescale: bool = True

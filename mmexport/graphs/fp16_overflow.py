@@ -1,7 +1,7 @@
-"""Keeping an fp16 component's large activations in range.
+"""Keeps the large activations of an fp16 component from overflowing.
 
-Its hidden state becomes fp32. Matmuls stay fp16: one whose input or result is too large gets its
-input divided by a power of two, and its result multiplied back in fp32.
+The hidden state is widened to fp32. Matmuls stay fp16: where an input or output is too large, the
+input is divided by a power of two, and the output is multiplied back in fp32.
 """
 
 import copy
@@ -21,13 +21,13 @@ from mmexport.graphs.layers import GatedMLP, LayerNorm, Linear, RMSNorm
 from mmexport.graphs.torch_backend import torch_dtype
 from mmexport.runtime.errors import MMExportError
 
-SAFE_PEAK = 2.0**14  # a quarter of fp16's range, since other inputs go beyond the samples'
-EXPERTS = "experts"  # routed ones, among a step's peaks
+SAFE_PEAK = 2.0**14  # a quarter of fp16's range, since real inputs may exceed the samples
+EXPERTS = "experts"  # the key of the routed experts in a step's peaks
 _STATES = ("hidden", "state", "last_state", "direct_states")
 
 
 class Peaks(NamedTuple):
-    """The largest magnitudes that a module took and gave."""
+    """The largest absolute values in a module's input (`taken`) and output (`given`)."""
 
     taken: float = 0
     given: float = 0
@@ -74,13 +74,14 @@ _WIDE: dict[type, type] = {
 
 
 def is_hot(peaks: Mapping[str, Peaks]) -> bool:
+    """Whether any module's activations come too near fp16's limit."""
     return any(max(each) > SAFE_PEAK for each in peaks.values())
 
 
 def check_fixable(
     component: str, steps: Sequence[Step], peaks: Mapping[str, Mapping[str, Peaks]]
 ) -> None:
-    """What attention takes, what a tower gives, and all of a routed expert must be fp16."""
+    """Refuse overflow where fp16 must stay: attention inputs, tower outputs and routed experts."""
     bound = [*product(peaks, ("qkv", EXPERTS)), (steps[-1].name, "")]
     for step, module in bound:
         own = peaks.get(step, {}).get(module, Peaks())
@@ -92,7 +93,7 @@ def check_fixable(
 
 
 def widened(steps: Sequence[Step], peaks: Mapping[str, Mapping[str, Peaks]]) -> list[Step]:
-    """`peaks` is by step, and then by module. Steps with the same needs still share a block."""
+    """Rescale steps for `peaks` (by step, then module). Steps rescaled alike share a block."""
     blocks: dict[tuple[Block, tuple[tuple[str, _Rule], ...]], Block] = {}
     changed = []
     for step in steps:
@@ -113,10 +114,10 @@ def _rules(block: Block, peaks: Mapping[str, Peaks]) -> dict[str, _Rule]:
                 2.0**shift if isinstance(module, Linear) else 1, own.given > SAFE_PEAK
             )
     for name, module in block.named_modules():
-        # The product of two fp16 factors that are in range need not be.
+        # Gate and up may each fit fp16 while their product overflows.
         if isinstance(module, GatedMLP) and peaks.get(f"{name}.down", Peaks()).taken > SAFE_PEAK:
             rules[f"{name}.gate_up"] = rules[f"{name}.gate_up"]._replace(gives_fp32=True)
-    for name in rules.keys() & {"qkv", "query_norm", "key_norm"}:  # attention has one dtype
+    for name in rules.keys() & {"qkv", "query_norm", "key_norm"}:  # Q, K and V must all be fp16
         rules[name] = rules[name]._replace(gives_fp32=False)
     return rules
 

@@ -1,4 +1,4 @@
-"""The ends of a decoder that takes learned query rows, and gives hidden states instead of text."""
+"""The first and last steps of a decoder that takes learned queries and outputs hidden states."""
 
 from collections.abc import Sequence
 
@@ -31,7 +31,7 @@ class QueryEmbed(Embed):
 
 
 class Keep(Block):
-    """Gives the hidden state a second name, which later layers do not overwrite."""
+    """Saves the hidden state under a second name, which later layers do not overwrite."""
 
     def __init__(self, shape: DecoderShape) -> None:
         super().__init__()
@@ -43,6 +43,8 @@ class Keep(Block):
 
 
 class StateHead(Block):
+    """Outputs the final hidden states, and the `captured` ones joined along the last axis."""
+
     def __init__(self, shape: DecoderShape, captured: Sequence[int]) -> None:
         super().__init__()
         self.captured = captured
@@ -66,7 +68,7 @@ class StateHead(Block):
 def state_steps(
     shape: DecoderShape, embed: Step, layers: Sequence[Step], captured: Sequence[int], norm: str
 ) -> list[Step]:
-    """State k is the one after k layers. That after the last is normalised."""
+    """A decoder's steps, capturing state k after k layers. The final state is normalised."""
     keep, head, steps = Keep(shape), StateHead(shape, captured), []
     for index, step in enumerate([embed, *layers]):
         steps.append(step)

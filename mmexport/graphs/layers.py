@@ -33,7 +33,7 @@ def parameter(*shape: int) -> nn.Parameter:
 
 
 class Linear(nn.Module):
-    """Holds its weight as [in, out], which is how ONNX's MatMul wants it.
+    """A linear layer whose weight is [in, out], as ONNX's MatMul wants it.
 
     Several `outputs` make one fused matmul, whose result is split by `parts`.
     """
@@ -53,7 +53,7 @@ class Linear(nn.Module):
 
 
 class Table(nn.Module):
-    """A weight that is stored as the checkpoint has it, perhaps in `parts` of so many rows."""
+    """A weight in the checkpoint's layout. `parts` has the row counts, if it joins tensors."""
 
     def __init__(self, rows: int, width: int, parts: tuple[int, ...] = ()) -> None:
         super().__init__()
@@ -62,7 +62,7 @@ class Table(nn.Module):
 
 
 class ExpertStack(nn.Module):
-    """One [out, in] matrix for each expert, or two `paired` row by row, as ONNX Runtime wants."""
+    """One [out, in] matrix per expert. `paired` interleaves two by row, as ONNX Runtime wants."""
 
     def __init__(self, experts: int, outputs: int, inputs: int, paired: bool) -> None:
         super().__init__()
@@ -111,10 +111,10 @@ class GatedMLP(nn.Module):
 
 
 def cos_and_sin(angles: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Computed from fp32 angles, and only then rounded."""
+    """The rotary cos and sin, computed from fp32 angles and only then rounded to `dtype`."""
     return angles.cos().to(dtype), angles.sin().to(dtype)
 
 
 def is_finite(x: Tensor) -> Tensor:
-    """One flag per item. A sum carries any NaN or infinity along, where a maximum might not."""
+    """One flag per batch item. A sum propagates any NaN or infinity, where a maximum might not."""
     return x.float().flatten(1).sum(dim=1).abs() <= torch.finfo(torch.float32).max

@@ -34,12 +34,12 @@ LAYER: Names = {
 
 
 class Rope(BaseModel):
-    """Unscaled. Any key that is not named here could be a scaling."""
+    """Unscaled RoPE settings. Unknown keys are refused, since they could describe a scaling."""
 
     model_config = ConfigDict(extra="forbid")
 
     rope_type: str
-    type: str  # its older name
+    type: str  # the older name of `rope_type`
     rope_theta: PositiveFloat = 10000
     partial_rotary_factor: float = Field(1, ge=1, le=1)
     factor: float = Field(1, ge=1, le=1)
@@ -57,7 +57,10 @@ Schema = TypeVar("Schema", bound=Rope)
 
 
 def read_rope(schema: type[Schema], fields: Json, file: str) -> Schema:
-    """Where keys disagree, the result would depend on the version of transformers."""
+    """Read the RoPE settings from any of the places where a config may hold them.
+
+    Conflicting values are refused, since the result would depend on the version of transformers.
+    """
     loose = {key: value for key, value in given(fields).items() if key in _LOOSE}
     readings = []
     for name in filter(fields.get, _GROUPS):
@@ -73,7 +76,7 @@ def read_rope(schema: type[Schema], fields: Json, file: str) -> Schema:
 
 
 def values_of(rope: Rope) -> Json:
-    """Without its type, whose accepted names all mean the same."""
+    """The RoPE settings without their type, whose accepted names all mean the same."""
     return rope.model_dump(exclude={"type", "rope_type"})
 
 
@@ -84,7 +87,7 @@ def check_agreement(first: Json, second: Json, file: str, where: str) -> None:
 
 
 class FullAttention(BaseModel):
-    """Every layer is alike, and sees all earlier rows."""
+    """Refuses a config unless all layers are alike and attend causally to the whole context."""
 
     use_sliding_window: Literal[False] | None = None
     sliding_window: int | None = None
@@ -101,7 +104,7 @@ class FullAttention(BaseModel):
 
 
 class LlamaConfig(FullAttention):
-    """The defaults are those of transformers, which may leave them out when it saves."""
+    """A Llama config with transformers' defaults, which a saved config may leave out."""
 
     num_hidden_layers: PositiveInt = 32
     hidden_size: PositiveInt = 4096
@@ -144,7 +147,7 @@ class LlamaConfig(FullAttention):
 
 
 def stored_root(checkpoint: CheckpointView, roots: Sequence[str], module: str) -> str:
-    """Which of a part's names this checkpoint uses, going by one module below it."""
+    """The prefix in `roots` under which the checkpoint has `module`, or else the first prefix."""
     stored = (root for root in roots if f"{root}.{module}.weight" in checkpoint.tensor_names)
     return next(stored, roots[0])
 
@@ -159,13 +162,13 @@ def decoder_names(
     if tied and head and f"{embedding}.weight" in checkpoint.tensor_names:
         # Fine-tuning can untie the head and leave the flag; transformers then uses the stored one.
         tied = torch.equal(*(checkpoint.tensor(f"{name}.weight") for name in (head, embedding)))
-    elif tied and head:  # safetensors' own `save_model` keeps the head's name of the two
+    elif tied and head:  # safetensors' `save_model` stores a tied weight under the head's name
         embedding = head
     head = embedding if tied else head or HEADS[0]
     return DecoderNames(embedding, f"{root}.layers", LAYER, f"{root}.norm", head)
 
 
 def unused_tensors(checkpoint: CheckpointView) -> frozenset[str]:
-    """A copy of a tied head, and the rotary buffers that old versions of transformers saved."""
+    """Tensors to ignore: a copy of a tied head, and rotary buffers saved by old transformers."""
     buffers = (name for name in checkpoint.tensor_names if name.endswith(".inv_freq"))
     return frozenset({*(f"{head}.weight" for head in HEADS), *buffers})

@@ -1,4 +1,4 @@
-"""A mixture of experts, with one router for text rows and another for visual ones."""
+"""A mixture-of-experts layer, with one router for text tokens and another for visual tokens."""
 
 from dataclasses import dataclass
 
@@ -26,7 +26,7 @@ class ExpertShape:
 
 
 def _best(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Ones at the `count` highest scores, and how far the last of them is ahead of the next."""
+    """A 0/1 mask of the `count` highest scores, and the margin between chosen and unchosen."""
     if count == scores.shape[-1]:
         return torch.ones_like(scores), torch.ones_like(scores[..., 0])
     values, indices = scores.topk(count + 1)
@@ -36,7 +36,7 @@ def _best(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 class Router(nn.Module):
-    """Works in fp32. The bias only selects: the weights come from the plain scores."""
+    """Routes tokens in fp32. The bias affects which experts are chosen, but not their weights."""
 
     def __init__(self, width: int, shape: ExpertShape) -> None:
         super().__init__()
@@ -45,7 +45,7 @@ class Router(nn.Module):
         self.text_bias, self.visual_bias = parameter(shape.experts), parameter(shape.experts)
 
     def forward(self, x: Tensor, is_visual: Tensor) -> tuple[Tensor, Tensor]:
-        """Every expert's weight, zero unless it is chosen, and the narrowest margin."""
+        """Each expert's weight (zero unless chosen), and each token's narrowest routing margin."""
         shape, is_visual = self.shape, is_visual[..., None]
         text, visual = (x.float() @ self.gates.weight.float()).split(shape.experts, dim=-1)
         scores = torch.where(is_visual, visual, text).sigmoid()
@@ -60,7 +60,7 @@ class Router(nn.Module):
 
 
 class ExpertLayer(Layer):
-    """`mlp` is the shared expert."""
+    """A decoder layer with routed experts. `mlp` is the shared expert."""
 
     def __init__(self, shape: DecoderShape, experts: ExpertShape) -> None:
         super().__init__(shape)

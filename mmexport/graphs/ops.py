@@ -1,6 +1,6 @@
 """Operations that trace to one ONNX node each, for lowering to find, and otherwise run in torch.
 
-Heads are packed in the last axis, [batch, rows, heads x dim], so a layer needs no reshapes.
+Heads are packed in the last axis, [batch, tokens, heads x dim], so a layer needs no reshapes.
 """
 
 from typing import Any
@@ -39,9 +39,9 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, heads: int, interleaved: bool) -> Tensor:
-    """Turns as many pairs at the start of each head as there are angles.
+    """Apply RoPE to the start of each head, rotating one pair of channels per angle.
 
-    A pair is two neighbours if `interleaved`, and else lies half of the turned part apart.
+    A pair is adjacent if `interleaved`, and otherwise lies half of the rotated part apart.
     """
     dims = 2 * cos.shape[-1]
     if torch.onnx.is_in_onnx_export():
@@ -59,7 +59,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, heads: int, interleaved: bool) -
 def attention(
     query: Tensor, key: Tensor, value: Tensor, heads: int, key_mask: Tensor | None = None
 ) -> Tensor:
-    """Every row of an item attends to every other, or to those that `key_mask` marks."""
+    """Bidirectional attention within each item, over all keys or only those set in `key_mask`."""
     mask = None
     if key_mask is not None:  # ONNX Runtime does not broadcast a mask over the queries
         mask = key_mask[:, None, None].expand(-1, 1, query.shape[1], -1)
@@ -73,7 +73,10 @@ def attention(
 def routed_experts(
     x: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, chosen: int
 ) -> Tensor:
-    """Sums SwiGLU experts by fp32 `weights` [batch, rows, experts], `chosen` of them not zero."""
+    """The weighted sum of SwiGLU experts' outputs.
+
+    `weights` is fp32 [batch, tokens, experts], with `chosen` non-zero entries for each token.
+    """
     if torch.onnx.is_in_onnx_export():
         return _node("mmexport::RoutedExperts", [x, weights, gate_up, down], [x], chosen=chosen)[0]
     total = torch.zeros_like(x, dtype=torch.float32)
@@ -95,18 +98,18 @@ def cached_attention(
     past_lengths: Tensor,  # [batch]
     heads: int,
 ) -> list[Tensor]:
-    """Appends the new rows to the caches in place, then attends causally to all that they hold."""
+    """Append the new keys and values to the KV cache in place, then attend causally over it."""
     if torch.onnx.is_in_onnx_export():
         inputs = [query, key, value, key_cache, value_cache, past_lengths]
         outputs_like = [query, key_cache, value_cache]
         return _node("mmexport::CachedAttention", inputs, outputs_like, num_heads=heads)
-    # No value is read on the host, so that a GPU can capture this.
+    # No value is read on the host, so that a CUDA graph can capture this.
     _, kv_heads, context, _ = key_cache.shape
     rows = past_lengths[:, None] + torch.arange(query.shape[1], device=query.device)
     for cache, new in ((key_cache, key), (value_cache, value)):
         new = _split_heads(new, kv_heads)
         cache.scatter_(2, rows[:, None, :, None].expand_as(new), new)
-    # The query heads of one key head become rows, so that the cache is not repeated for each.
+    # Fold each KV head's query heads into the token axis, to avoid repeating the cache for each.
     last_visible = rows.repeat(1, heads // kv_heads)[:, None, :, None]
     visible = torch.arange(context, device=query.device) <= last_visible
     query = _split_heads(query, heads)

@@ -23,11 +23,11 @@ from mmexport.runtime.utils import Array
 StepRunner = Callable[[Step, tuple[torch.Tensor, ...]], Sequence[torch.Tensor]]
 
 WeightReader = Callable[[Weight], torch.Tensor]
-InputChanges = dict[str, Callable[[torch.Tensor], torch.Tensor]]  # by module
+InputChanges = dict[str, Callable[[torch.Tensor], torch.Tensor]]  # by module name
 
-# Values converted at once. Fresh memory for a whole large weight costs ten times the conversion.
+# Elements converted at a time. Allocating for a whole large weight costs ten times the conversion.
 PIECE = 1 << 21
-# Larger weights stay as stored, until the ops below convert what they read of them.
+# Weights with more elements keep their stored dtype, and ops convert only the parts they read.
 LARGE = 1 << 22
 CPU = torch.device("cpu")
 
@@ -38,7 +38,7 @@ def torch_dtype(name: str) -> torch.dtype:
 
 
 def whole_stage(component: Component) -> Stage:
-    """It is told how much of the cache is in use, so that attention covers no more."""
+    """A component as one stage. Its `CACHE_ROWS` input limits attention to the cache in use."""
     window = [Port(name=CACHE_ROWS, dtype="int32", shape=("window",))]
     return Stage(
         name=component.name,
@@ -81,7 +81,7 @@ class StepProgram(Session):
 
 
 class _AccumulateInFp32(TorchFunctionMode):
-    """Matmuls as a GPU does them. The CPU's own 16-bit ones are also far slower."""
+    """Accumulates matmuls in fp32, as a GPU does. The CPU's 16-bit matmuls are also far slower."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
@@ -103,7 +103,7 @@ class _AccumulateInFp32(TorchFunctionMode):
 
 
 class Modules(NamedTuple):
-    """A component in torch."""
+    """A component in torch: its steps, a reader of weights, and any changes to module inputs."""
 
     steps: Sequence[Step]
     read: WeightReader
@@ -129,17 +129,17 @@ def call_step(
     dtype: torch.dtype,
     watching: AbstractContextManager[None] | None = None,
 ) -> Sequence[torch.Tensor]:
-    """`watching` sees each op as the block calls it."""
+    """Run a step's block on the given weights. The `watching` context sees each op as called."""
     with _AccumulateInFp32(dtype), watching or nullcontext():
         outputs: Sequence[torch.Tensor] = torch.func.functional_call(step.block, weights, inputs)
     return outputs
 
 
 class TorchBackend(Backend):
-    """Computes in `precision`, whatever the weights are stored in.
+    """Runs components in torch, in `precision` whatever dtype the weights are stored in.
 
-    Each step's weights are read as it is reached, so memory follows the largest step. Between
-    steps, everything is on the host.
+    Each step's weights are read as it is reached, so the largest step sets the memory needed.
+    Between steps, all tensors are on the host.
     """
 
     def __init__(
@@ -147,7 +147,7 @@ class TorchBackend(Backend):
     ) -> None:
         self.memory = HOST
         self.identity = f"torch {torch.__version__}"
-        self.between: dict[str, Array] = {}  # the last row after each layer, in the last run
+        self.between: dict[str, Array] = {}  # the last token's state by layer, in the latest run
         self._components, self._precision, self._device = components, precision, device
 
     def stages_of(self, component: Component) -> tuple[Stage, ...]:

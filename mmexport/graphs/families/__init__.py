@@ -1,4 +1,7 @@
-"""One file per family. Each maps a checkpoint to shared blocks, and states the rest as data."""
+"""The model families, one per file, and how a checkpoint's config selects its family.
+
+A family maps a checkpoint onto the shared blocks, and states the rest as data.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Protocol
@@ -20,10 +23,10 @@ from mmexport.runtime.errors import MMExportError
 class Family(Protocol):
     ID: str  # a manifest's `family`
     NAME: str  # for messages
-    IN_TRANSFORMERS: bool  # it loads the checkpoint as it is, so `verify --against` can compare
+    IN_TRANSFORMERS: bool  # whether transformers can load it unchanged, for `verify --against`
 
     def recognises(self, config: Json) -> bool:
-        """May raise instead, to refuse a close relative by name."""
+        """Whether the config is this family's. May raise, to refuse a close relative by name."""
 
     def define(self, checkpoint: CheckpointView) -> ModelDefinition: ...
 

@@ -1,6 +1,6 @@
-"""CogVLM2: Llama with a second set of weights for image rows, behind EVA2-CLIP.
+"""CogVLM2: Llama with a second set of weights for image tokens, behind EVA2-CLIP.
 
-The two sets become two plain decoders over one cache, so each row is computed by one of them.
+The two sets become two plain decoders over one KV cache, and each token passes through only one.
 """
 
 from dataclasses import replace
@@ -36,7 +36,7 @@ _DIALOGUE = (
     "{% for turn in messages %}{% if turn.role == 'user' %}Question: {{ text(turn) }} CUE"
     "{% else %}{{ ' ' + text(turn) + '\n' }}{% endif %}{% endfor %}"
 )
-PLACEHOLDER = 128002  # the authors' code has it, whatever the config's pad token is
+PLACEHOLDER = 128002  # fixed in the authors' code, whatever the config's pad token is
 VICUNA_VOCABULARY = 32000
 TEMPLATES = {
     "chat": _START + _DIALOGUE.replace("CUE", "Answer:"),
@@ -57,7 +57,7 @@ class Config(llama.LlamaConfig):
 
 
 class FixedRope(PlainRope):
-    """The authors' code does not read it from the config."""
+    """RoPE with the theta that the authors' code fixes, rather than reads from the config."""
 
     rope_theta: float = Field(500000, ge=500000, le=500000)
 

@@ -1,4 +1,4 @@
-"""GLM-4V-9B: a decoder whose rotary is interleaved over half of each head, behind EVA2-CLIP.
+"""GLM-4V-9B: a decoder with interleaved RoPE on half of each head, behind EVA2-CLIP.
 
 This is not the architecture that transformers calls `glm4v`, which is GLM-4.1V.
 """
@@ -47,7 +47,7 @@ SPLIT_PATTERN = (
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 MARKERS = ("<|begin_of_image|>", "<|end_of_image|>")
-# The authors encode a role's newline apart from its text, and put the image between the two.
+# The authors tokenise a role's newline apart from its text, and put the image between the two.
 TEMPLATE = (
     "[gMASK]<sop>{% for turn in messages %}<|{{ turn.role }}|>\n"
     + BOUNDARY
@@ -77,7 +77,7 @@ class Config(llama.FullAttention):
     post_layer_norm: Literal[True] = True
     apply_residual_connection_post_layernorm: Literal[False] = False
     pre_seq_len: None = None
-    # Only `rope_ratio` sets the rotary.
+    # Only `rope_ratio` may change RoPE.
     original_rope: Literal[True] = True
     rope_theta: None = None
     rope_scaling: None = None

@@ -1,7 +1,7 @@
 """GLM-ASR: a plain Llama decoder behind a Whisper encoder that has rotary positions.
 
-It was published in two formats. The original differs in its config, its names, and in pairing
-neighbours for the encoder's rotary, where the later one has its rows of Q and K reordered.
+Checkpoints come in two formats, with different configs and tensor names. The original format's
+encoder uses interleaved RoPE; the later format reorders the rows of the Q and K weights instead.
 """
 
 from typing import Annotated, Literal
@@ -60,7 +60,7 @@ ORIGINAL_UNUSED = {
     "audio_encoder.proj.bias",
     "audio_encoder.audio_bos_eos_token.weight",
 }
-# The original builds its prompt in code.
+# The original format has no chat template: its authors build the prompt in code.
 ORIGINAL_TEMPLATE = (
     "{% for turn in messages %}<|{{ turn.role }}|>\n{% filter trim %}"
     "{% for part in turn.content %}{% if part.type == 'audio' %}"
@@ -112,7 +112,7 @@ class Config(BaseModel):
 
 class Features(BaseModel):
     feature_extractor_type: Literal["WhisperFeatureExtractor"] = "WhisperFeatureExtractor"
-    sampling_rate: Literal[16000] = 16000  # its filters end at 8 kHz, whatever the rate
+    sampling_rate: Literal[16000] = 16000  # the mel filters end at 8 kHz, whatever the rate
     feature_size: PositiveInt | None = None
     padding_side: Literal["right"] = "right"
     chunk_length: PositiveInt = 30

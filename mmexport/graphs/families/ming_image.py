@@ -1,6 +1,6 @@
 """Ming-Image's MLLM stage: a mixture-of-experts decoder behind Qwen2.5-VL's tower.
 
-It writes no text. Learned query rows end the prompt, and hidden states go to a diffusion model.
+It generates no text. Learned query tokens end the prompt, and hidden states feed a diffusion model.
 """
 
 from collections.abc import Mapping
@@ -40,7 +40,7 @@ DENSE_LAYER: Names = {
     "key_norm": "attention.k_norm",
 }
 PROJECTOR: Names = {"mlp.up": "linear_proj.0", "mlp.down": "linear_proj.2"}
-SPATIAL_PAIRS = 24  # of a head's 32: they follow row and column in turn, and the rest time
+SPATIAL_PAIRS = 24  # of a head's 32 rotary pairs, alternately height and width; the rest are time
 
 TEMPLATE = (
     "{% macro content(turn) %}{% for part in turn.content %}"
@@ -109,7 +109,7 @@ class Config(BaseModel):
 
 class Conditioning(BaseModel):
     img_gen_scales: tuple[PositiveInt, ...] = Field(min_length=1)
-    selected_hidden_states_layers: tuple[NonNegativeInt, ...] = ()  # then only the last
+    selected_hidden_states_layers: tuple[NonNegativeInt, ...] = ()  # empty: only the last
     use_learnable_token_condition: Literal[True] = True
 
 
@@ -134,7 +134,7 @@ def define(checkpoint: CheckpointView) -> ModelDefinition:
     axes = tuple(1 + k % 2 if k < SPATIAL_PAIRS else 0 for k in range(len(frequencies)))
     projector = UnitProjector(vision.out_hidden_size, text.hidden_size)
     counts = tuple(scale**2 for scale in conditioning.img_gen_scales)
-    # The head, the audio routers and all of mlp/ but the queries serve other stages.
+    # The LM head, the audio routers and all of mlp/ but the queries serve other parts of the model.
     remote_tower = ("model.lm_head.", "mlp/")
     unused = (
         n for n in checkpoint.tensor_names if n.startswith(remote_tower) or ".audio_gate." in n

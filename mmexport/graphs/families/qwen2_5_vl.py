@@ -1,4 +1,4 @@
-"""Qwen2.5-VL: Qwen2-VL with a windowed tower, and video positions that follow the clock."""
+"""Qwen2.5-VL: Qwen2-VL with a windowed tower, and video positions proportional to elapsed time."""
 
 from mmexport.graphs.definition import CheckpointView, Json, ModelDefinition, parse
 from mmexport.graphs.families import qwen2_vl

@@ -23,7 +23,7 @@ from mmexport.runtime.bundle.preprocessing import MediaSpecs, Positions, Rotary,
 ID, NAME = "qwen2_vl", "Qwen2-VL"
 IN_TRANSFORMERS = True
 
-# As published, as transformers 5 names them, and as LLaVA-style wrappers do.
+# Tensor name prefixes: as published, in transformers 5, and in LLaVA-style wrappers.
 TOWER_ROOTS = ("visual", "model.visual", "vision_tower", "model.vision_tower")
 DECODER_ROOTS = ("model", "model.language_model", "language_model.model")
 
@@ -111,14 +111,17 @@ def assemble(
 
 
 def _decoder_config(config: Config) -> tuple[TextConfig, SectionedRope]:
-    """Some saves have its keys both nested and flat, and versions differ in which they obey."""
+    """Read the decoder's config, whose keys may be nested, flat or both.
+
+    Conflicting settings are refused, since versions of transformers differ in which they obey.
+    """
     flat = given(config.model_extra or {})
     nested = config.text_config or flat
     readings = [
         (parse(TextConfig, fields, "config.json"), read_rope(SectionedRope, fields, "config.json"))
         for fields in (nested, nested | flat)
     ]
-    # Flat sizes go stale when a model is resized, and the tensors settle those.
+    # Sizes are not compared: flat ones go stale when a model is resized, and tensor shapes decide.
     inner, outer = (
         {**text.model_dump(include={"rms_norm_eps", "hidden_act"}), **values_of(rope)}
         for text, rope in readings

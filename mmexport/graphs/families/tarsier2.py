@@ -1,4 +1,4 @@
-"""Tarsier2: Qwen2-VL inside a LLaVA config. Each sampled frame fills a whole step of a video."""
+"""Tarsier2: Qwen2-VL inside a LLaVA config. Each video frame fills a whole temporal patch."""
 
 from collections.abc import Mapping
 
@@ -12,7 +12,7 @@ IN_TRANSFORMERS = False
 
 
 def recognises(config: Json) -> bool:
-    """The first Tarsier says `llava` too, but has another decoder."""
+    """Match on the decoder too, since the first Tarsier is also `llava` with another decoder."""
     text = config.get("text_config")
     inner = text.get("model_type") if isinstance(text, Mapping) else None
     return config.get("model_type") == "llava" and inner in ("qwen2_vl", "qwen2_vl_text")
@@ -20,7 +20,7 @@ def recognises(config: Json) -> bool:
 
 def define(checkpoint: CheckpointView) -> ModelDefinition:
     outer = checkpoint.config["text_config"]
-    text = outer.get("text_config") or outer  # saving again nests it twice
+    text = outer.get("text_config") or outer  # a re-saved checkpoint nests it twice
     tied = any(part.get("tie_word_embeddings") for part in (outer, checkpoint.config))
     fields = {**text, **given(outer), **given(checkpoint.config)}
     fields |= {"text_config": text, "tie_word_embeddings": tied}

@@ -48,7 +48,7 @@ def tower_outputs(tokens: int | str, width: int) -> dict[str, TensorSpec]:
 
 
 class EncoderLayer(Block):
-    """Pre-norm, with attention over a whole item."""
+    """A pre-norm transformer layer, with bidirectional attention over a whole item."""
 
     def __init__(self, shape: EncoderShape) -> None:
         super().__init__()

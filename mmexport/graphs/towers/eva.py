@@ -1,7 +1,7 @@
-"""The EVA2-CLIP tower: one square image in; its rows out, between two learned ones.
+"""The EVA2-CLIP tower, which turns a square image into embeddings between two learned markers.
 
-The image comes as bands, each one token high. It always has all of them, but a probe can use
-only the first: a whole image takes over 100 TFLOP.
+The image comes as horizontal bands, each one token high. A request always has every band, but a
+probe can use only the first, since a whole image takes over 100 TFLOP.
 """
 
 from typing import Any, Literal
@@ -41,7 +41,7 @@ PROJECTOR: Names = {
 
 class BandEmbed(Block):
     def __init__(self, shape: EncoderShape, side: int, patch_size: int) -> None:
-        """`side` is in patches."""
+        """`side` is the image's side length in patches."""
         super().__init__()
         self.side, self.patch_size = side, patch_size
         self.patch = Linear(3 * patch_size**2, shape.width, bias=True)
@@ -61,7 +61,7 @@ class BandEmbed(Block):
 
 
 class PostNormLayer(EncoderLayer):
-    """The norms act on what each branch gives, not on what it takes."""
+    """An encoder layer that normalises the outputs of attention and the MLP, not their inputs."""
 
     def forward(self, hidden: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
         hidden = hidden + self.attention_norm(self.out(self.attend(*self.qkv.parts(hidden))))
@@ -113,7 +113,10 @@ class VisionConfig(BaseModel):
         return self
 
     def steps(self, root: str, merged: int, inner: int, outputs: int, divisor: float) -> list[Step]:
-        """The widths are those after the 2 x 2 merge, inside the projector, and of the result."""
+        """The tower's steps.
+
+        The widths are `merged` after the 2 x 2 merge, `inner` in the projector, and `outputs` last.
+        """
         shape = EncoderShape(
             layers=self.num_hidden_layers,
             width=self.hidden_size,
@@ -135,7 +138,7 @@ class VisionConfig(BaseModel):
         ]
 
     def media(self, markers: tuple[str, str] | None = None) -> MediaSpecs:
-        """The preprocessing is CLIP's, fixed in the authors' code."""
+        """The image preprocessing, which the authors' code fixes to CLIP's."""
         edge, pixels = MERGE * self.patch_size, ImageProcessorConfig().pixels
         side = self.image_size // edge
         image = Square(pixels=pixels, side=side, token_edge=edge, markers=markers)

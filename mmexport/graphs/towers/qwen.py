@@ -1,4 +1,4 @@
-"""Qwen's towers: any number of patches in, with rotary angles; merged rows out."""
+"""Qwen's vision towers and their configs: any number of patches in, merged embeddings out."""
 
 from typing import Any, Literal
 
@@ -57,7 +57,7 @@ class PatchEmbed(Block):
 
 
 class WindowedLayer(EncoderLayer):
-    """Gathers equal, padded windows: a mask over all the patches would be quadratic."""
+    """Window attention by gathering equal, padded windows: a full mask would be quadratic."""
 
     def __init__(self, shape: EncoderShape, window_patches: int) -> None:
         super().__init__(shape)
@@ -94,7 +94,7 @@ class PatchMerger(Block):
 
 
 class UnitProjector(Block):
-    """Follows a merger, and gives rows of length one."""
+    """An MLP after the patch merger, whose output embeddings are L2-normalised."""
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""The ends of a SigLIP tower: fixed-size tiles in, pixel-shuffled rows out."""
+"""A SigLIP tower's first and last steps: fixed-size tiles in, pixel-shuffled embeddings out."""
 
 from torch import Tensor
 
@@ -8,7 +8,7 @@ from mmexport.graphs.towers.encoder import EncoderShape, tower_outputs
 
 
 def _fold(grid: Tensor, side: int, factor: int) -> Tensor:
-    """[items, side x side, width]: each `factor` x `factor` square becomes one wider row."""
+    """Pixel-shuffle [items, side x side, width]: each `factor`-sided square becomes one token."""
     items, cells = grid.shape[0], side // factor
     squares = grid.reshape(items, cells, factor, cells, factor * grid.shape[-1]).transpose(2, 3)
     return squares.reshape(items, cells**2, factor**2 * grid.shape[-1])
@@ -25,7 +25,7 @@ class TileEmbed(Block):
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
         items, side, patch = pixels.shape[0], self.side, self.patch_size
-        # The source's strided convolution, as a matmul. It too ignores a ragged edge.
+        # The source's strided convolution, as a matmul. Both ignore a partial patch at the edge.
         pixels = pixels[:, :, : side * patch, : side * patch].to(self.patch.weight.dtype)
         patches = pixels.reshape(items, 3, side, patch, side, patch).permute(0, 2, 4, 1, 3, 5)
         return (self.patch(patches.reshape(items, side**2, 3 * patch**2)) + self.positions.weight,)

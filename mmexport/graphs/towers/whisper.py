@@ -1,4 +1,4 @@
-"""The ends of a Whisper-style tower: windows of log-mel frames in, joined rows out."""
+"""A Whisper-style tower's first and last steps: windows of log-mel frames in, embeddings out."""
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ STRIDE = 2
 
 
 def _neighbourhoods(x: Tensor, stride: int) -> Tensor:
-    """[items, frames, channels] to the rows that make a padded convolution a matmul."""
+    """Unfold [items, frames, channels], so that a padded convolution becomes a matmul."""
     padded, frames = functional.pad(x, (0, 0, 1, 1)), x.shape[1]
     taps = [padded[:, tap : tap + frames : stride] for tap in range(KERNEL)]
     return torch.stack(taps, dim=-1).flatten(2)
@@ -38,6 +38,8 @@ class FrameEmbed(Block):
 
 
 class RowJoiner(Block):
+    """Concatenates every `joined` encoder positions, and projects them to one audio token."""
+
     def __init__(
         self, shape: EncoderShape, tokens: int, joined: int, outputs: int, activation: Activation
     ) -> None:
