@@ -1,7 +1,7 @@
 """The bounded queue in front of the loop.
 
-A caller holds a ticket for as long as it is answered. Each of its requests also needs a turn, from
-when its media is decoded until it leaves the batch: so those that wait hold only encoded bytes.
+A caller holds a ticket until its answer ends. Each of its requests also needs a turn, from when its
+media is decoded until it leaves the batch, so waiting callers hold only undecoded bytes.
 """
 
 import threading
@@ -18,18 +18,18 @@ PREPARED_AHEAD = 4  # turns beyond the batch's slots, so that slow media leaves 
 
 @dataclass(eq=False)
 class Ticket:
-    """Any thread may cancel or close it."""
+    """A caller's place in the queue. Any thread may cancel or close it."""
 
     _admission: "Admission"
     issued_at: float
-    waited: float = 0  # seconds, for turns
+    waited: float = 0  # seconds spent queueing
     is_cancelled: bool = False
 
     def wait_for_turn(self) -> None:
         self._admission.wait_for_turn(self)
 
     def hand_over(self, cancel: Callable[[], None]) -> Callable[[], None]:
-        """Passes a turn to a request that `cancel` stops. Returns what ends that turn."""
+        """Passes a turn to a request that `cancel` stops. Returns a function that ends the turn."""
         return self._admission.hand_over(self, cancel)
 
     def check(self) -> None:
@@ -50,7 +50,7 @@ class Admission:
         self._changed = threading.Condition()
         self._tickets: set[Ticket] = set()
         self._line: deque[Ticket] = deque()
-        self._unused: set[Ticket] = set()  # which have a turn, and no request for it yet
+        self._unused: set[Ticket] = set()  # tickets with a turn, but no request for it yet
         self._in_use: dict[object, tuple[Ticket, Callable[[], None]]] = {}
 
     def __len__(self) -> int:

@@ -43,7 +43,10 @@ from mmexport.runtime.utils import Array
 
 
 class Executor:
-    """Components load on first use. With `probes`, a GPU's must first reproduce their probes."""
+    """Answers requests with one bundle, whose components load on first use.
+
+    With `probes`, a component on a GPU must reproduce its probe before it is used.
+    """
 
     selected: SelectedBackends  # set by `load_on`
 
@@ -89,7 +92,7 @@ class Executor:
         turns: Sequence[Turn] | None = None,
         remote_tower: Callable[[], TowerRunner] | None = None,
     ) -> "Executor":
-        """Given the `turns` that it is to answer, this loads the tower only if they need it."""
+        """Loads a bundle on chosen backends, without the tower if the given `turns` need none."""
         media = [item for turn in turns or () for item in turn.media]
         check_kinds(bundle.manifest.media, media)
         placement = place(bundle.manifest, selected.tower, selected.decoder, selected.devices)
@@ -140,7 +143,7 @@ class Executor:
         if self._backends:
             _ = self.prompt_builder
         # ONNX Runtime packs a session's weights on one core, so on the CPU two load side by side.
-        # Quantised ones gain little time by it, and their peak memory grows by a tenth.
+        # Quantised models gain little time that way, and their peak memory grows by a tenth.
         if tower and self._backends and self._is_on_cpu and not self.manifest.is_quantized:
             with ThreadPoolExecutor(1) as thread:
                 beside = thread.submit(lambda: self.tower.runner)
@@ -153,7 +156,7 @@ class Executor:
             self._load_decoder()
 
     def prepare(self, tower: bool = True) -> None:
-        """For a server, so that no stream waits while a GPU compiles for another request."""
+        """Warms up a server's GPU kernels, so that no stream waits on another request's compile."""
         if tower:
             self.tower.prepare()
         if self._backends and not self.manifest.writes_text:
@@ -171,7 +174,7 @@ class Executor:
     def request(
         self, conversation: Conversation, settings: SamplingParams, template: str | None = None
     ) -> Request:
-        """Checks the prompt and starts the request's clock."""
+        """Builds and checks a request's prompt, and starts the request's clock."""
         started = time.perf_counter()
         prompt = self.prompt_builder(conversation, template)
         room = self.manifest.limits.max_context - len(prompt)
@@ -185,9 +188,9 @@ class Executor:
         translate_to: str | None = None,
         ticket: Ticket | None = None,
     ) -> Answer:
-        """Audio that comes with no text is transcribed, or translated, piece by piece.
+        """Answers a conversation. Audio with no text is transcribed or translated piece by piece.
 
-        The work starts when the answer is first read, and stops when it is closed.
+        Generation starts when the answer is first read, and stops when the answer is closed.
         """
         self.manifest.require_text()
         audio = self.manifest.media.audio
@@ -212,6 +215,7 @@ class Executor:
         )
 
     def encode(self, conversation: Conversation, ticket: Ticket | None = None) -> dict[str, Array]:
+        """A conversation's media embeddings, and its hidden states if the model gives any."""
         manifest, arrays = self.manifest, {}
         builder = self.prompt_builder if manifest.gives_states else None
         media, prompt = media_and_prompt(manifest, conversation, builder)
@@ -249,7 +253,7 @@ class Executor:
             return (yield from transcription.transcribe(pieces, submit, batch))
 
     def _submit(self, request: Request, ticket: Ticket) -> None:
-        """Encodes a request's media and hands it to the scheduler. Its ticket can cancel it."""
+        """Encodes a request's media and schedules the request, which `ticket` can cancel."""
         request.on_end = ticket.hand_over(partial(self._cancel, request))
         started = time.perf_counter()
         try:
@@ -274,7 +278,7 @@ class Executor:
             self._step()
 
     def _step(self) -> None:
-        """Steps the scheduler once, and then queues again, so that towers run in between."""
+        """Steps the scheduler once and queues the next step, so that towers can run in between."""
         try:
             self.scheduler.step()
         finally:
@@ -284,7 +288,7 @@ class Executor:
 
 
 def _probe_on_gpu(runner: ComponentRunner, bundle: Bundle, cache: KVCache | None = None) -> None:
-    """The build has checked the CPU's results, but may never have seen this GPU."""
+    """Replays a component's probe on a GPU: the build checked the CPU, but maybe not this GPU."""
     if runner.last_memory is not HOST:
         require_probe(runner, bundle, cache)
 

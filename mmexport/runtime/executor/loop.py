@@ -20,14 +20,17 @@ logger = logging.getLogger("mmexport")
 
 
 class Loop:
-    """Runs tasks in order. Unlike an executor's, they may be posted by the garbage collector."""
+    """Runs tasks in order on one thread.
+
+    Unlike a thread pool's tasks, these may be posted from the garbage collector.
+    """
 
     def __init__(self) -> None:
         self._tasks: SimpleQueue[Task | None] = SimpleQueue()
         thread = threading.Thread(target=_run, args=[self._tasks], name="mmexport", daemon=True)
         thread.start()
         self._process = os.getpid()
-        # Also at exit, when a thread that is still inside a graph would crash the interpreter.
+        # Runs at exit too, when a thread still inside a graph would crash the interpreter.
         weakref.finalize(self, _stop, self._tasks, thread)
 
     def post(self, task: Task) -> None:
@@ -39,7 +42,7 @@ class Loop:
         *args: Arguments.args,
         **kwargs: Arguments.kwargs,
     ) -> Value:
-        """From another thread, which waits for the result."""
+        """Runs a function on the loop and waits for its result. For other threads only."""
         if os.getpid() != self._process:  # a forked child has none of its parent's threads
             raise MMExportError("this bundle was loaded before a fork: load it in each process")
         outcome: Future[Value] = Future()

@@ -1,4 +1,4 @@
-"""The KV rows of earlier prompts, kept for later ones that begin in the same way."""
+"""Keeps the KV cache of earlier prompts in blocks, for later prompts with the same prefix."""
 
 import hashlib
 import logging
@@ -13,13 +13,13 @@ from mmexport.runtime.inputs.prompt import Prompt
 from mmexport.runtime.runners.kv_cache import CacheLocation, KVCache
 
 BLOCK_TOKENS = 16
-SLAB_BLOCKS = 64  # allocated at once, as they are needed
+SLAB_BLOCKS = 64  # blocks allocated together, each time the cache grows
 
 logger = logging.getLogger("mmexport")
 
 
 def block_keys(prompt: Prompt, known: Sequence[bytes] = ()) -> list[bytes]:
-    """For each whole block, a digest of all that it and the rows before it were computed from."""
+    """A key for each whole block: the hash of its tokens, positions, media and the previous key."""
     keys, ends = list(known), np.cumsum([item.tokens for item in prompt.media])
     for start in range(len(keys) * BLOCK_TOKENS, len(prompt) - BLOCK_TOKENS + 1, BLOCK_TOKENS):
         rows = slice(start, start + BLOCK_TOKENS)
@@ -33,7 +33,7 @@ def block_keys(prompt: Prompt, known: Sequence[bytes] = ()) -> list[bytes]:
 
 
 class PrefixCache:
-    """Drops the blocks that were used longest ago, and of one prompt, the last first."""
+    """KV blocks by key. Evicts the least recently used, and a prompt's last blocks first."""
 
     def __init__(self, cache: KVCache, nbytes: int) -> None:
         self._cache = cache
@@ -44,10 +44,11 @@ class PrefixCache:
         self._holds: Counter[bytes] = Counter()
 
     def find(self, keys: Sequence[bytes]) -> list[bytes]:
-        """The first of `keys`, for as long as they are here."""
+        """The longest prefix of `keys` whose blocks are cached."""
         return list(takewhile(self._blocks.__contains__, keys))
 
     def hold(self, keys: Sequence[bytes]) -> None:
+        """Protects blocks from eviction until `let_go`."""
         self._holds.update(keys)
 
     def let_go(self, keys: Sequence[bytes]) -> None:
@@ -58,6 +59,7 @@ class PrefixCache:
             self._cache.fill(slot, index * BLOCK_TOKENS, self._blocks[key], BLOCK_TOKENS)
 
     def keep(self, keys: Sequence[bytes], slot: int) -> None:
+        """Copies a slot's new blocks into the cache while there is room, and marks all as used."""
         own = set(keys)
         for index, key in enumerate(keys):
             if key not in self._blocks:

@@ -1,4 +1,4 @@
-"""One answer in the making. The loop advances it, and its caller reads it."""
+"""One request's generation state. The loop advances it, and its caller reads the output."""
 
 import time
 from collections.abc import Callable
@@ -55,13 +55,13 @@ class Request:
         return self.result
 
     def set_ready(self, rows: Tensor | None, seconds: float, tower_seconds: float) -> None:
-        """`seconds` is all that encoding took."""
+        """Takes the media embeddings. `seconds` is the encoding time, `tower_seconds` included."""
         self._rows, self._tower_seconds = rows, tower_seconds
         self._preprocess_seconds += seconds - tower_seconds
         self._ready_at, self.is_ready = time.perf_counter(), True
 
     def start(self, cached_tokens: int) -> Tensor | None:
-        """Gives up its media rows, which only the prefill needs."""
+        """Marks the start of prefill, and gives up the media embeddings, which only it needs."""
         self.cached_tokens = cached_tokens
         self._queue_seconds = time.perf_counter() - self._ready_at
         rows, self._rows = self._rows, None
@@ -90,7 +90,7 @@ class Request:
         self.error = self.error or as_fault(error)
 
     def end(self) -> None:
-        """Once it holds nothing of the model's."""
+        """Ends the request's turn and stream. Release its slot and cache blocks first."""
         self._rows = None
         self.on_end()
         self._unread.put(None)

@@ -1,4 +1,4 @@
-"""Decides what the decoder does in each step. It has no thread of its own."""
+"""Decides what the decoder prefills and decodes in each step. The executor's loop steps it."""
 
 from collections.abc import Generator
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from mmexport.runtime.executor.prefix_cache import BLOCK_TOKENS, PrefixCache, bl
 from mmexport.runtime.executor.request import Request
 from mmexport.runtime.runners.decoder import DecoderRunner, Prediction
 
-# Short prompts are prefilled one after another, up to about this many rows, before a decode step.
+# Short prompts are prefilled one after another, up to about this many tokens, before a decode step.
 PREFILL_TOKENS = 256
 
 
@@ -20,14 +20,14 @@ class _Prefill:
 
 
 class Scheduler:
-    """A request waits, is prefilled chunk by chunk, runs, and is ended however it leaves."""
+    """Takes requests through waiting, chunked prefill and decode, and always ends them."""
 
     def __init__(self, decoder: DecoderRunner, prefixes: PrefixCache, max_batch: int) -> None:
         self._decoder, self._prefixes, self._max_batch = decoder, prefixes, max_batch
         self.reuses_prefixes = prefixes.is_on
-        # Decoded rows differ from prefilled ones in the last bit, which rounded inputs magnify.
+        # Decode's KV values differ from prefill's in the last bit, which quantisation magnifies.
         self._keeps_answers = prefixes.is_on and decoder.runner.component.scheme == Scheme.NONE
-        self._waiting: dict[Request, list[bytes]] = {}  # with the blocks that are held for it
+        self._waiting: dict[Request, list[bytes]] = {}  # with the prefix blocks held for each
         self._prefill: _Prefill | None = None
         self._running: list[Request] = []  # by slot
 
@@ -40,7 +40,7 @@ class Scheduler:
         return bool(self.slots_in_use) or any(r.is_ready or r.done for r in self._waiting)
 
     def add(self, request: Request) -> int:
-        """It starts once it is ready. Returns how many of its rows need not be computed."""
+        """Queues a request, to start once it is ready. Returns how many tokens are cached."""
         self._waiting[request] = held = self._reusable(request)
         self._prefixes.hold(held)
         return len(held) * BLOCK_TOKENS
@@ -89,7 +89,7 @@ class Scheduler:
             self._prefill = None
             self._running.append(request)
             self._advance(request, prediction)
-            if prediction.finite:  # now, for requests that come while it is decoded
+            if prediction.finite:  # cache now, for requests that arrive while this one decodes
                 self._prefixes.keep(request.block_keys, len(self._running) - 1)
         except Exception as error:
             request.fail(error)
@@ -130,13 +130,13 @@ class Scheduler:
             self._running[slot] = last
         try:
             if request.error is None and self._keeps_answers:
-                # Its answer will begin the next prompt of a chat. The last token has no row yet.
+                # A chat's next prompt will include this answer. The last token has no KV entry yet.
                 whole = request.prompt.continued(request.token_ids[:-1])
                 self._prefixes.keep(block_keys(whole, request.block_keys), slot)
         except Exception as error:
             request.fail(error)
         try:
             self._decoder.release(slot, tainted=request.error is not None)
-        except Exception as error:  # the last one's rows may not have arrived
+        except Exception as error:  # the last slot's KV cache may not have moved into the gap
             last.fail(error)
         request.end()

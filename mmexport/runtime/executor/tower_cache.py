@@ -1,4 +1,7 @@
-"""A request's media, prepared in its caller's thread and taken through the tower by the loop."""
+"""Encodes a request's media, and caches the embeddings by content.
+
+Preprocessing runs in the caller's thread, and the tower on the loop.
+"""
 
 import threading
 import time
@@ -22,11 +25,11 @@ from mmexport.runtime.utils import Array
 @dataclass
 class TowerResult:
     rows: Tensor | None = None
-    tower_seconds: float = 0  # waiting for the loop included
+    tower_seconds: float = 0  # includes waiting for the loop
 
 
 class TowerCache:
-    """Tower outputs by their media's content."""
+    """An LRU cache of media embeddings, keyed by the media's digest."""
 
     def __init__(self, nbytes: int) -> None:
         self._rows: LRUCache[bytes, Array] = LRUCache(nbytes, lambda rows: rows.nbytes)
@@ -38,7 +41,7 @@ class TowerCache:
 
     @contextmanager
     def claim(self, key: bytes) -> Iterator[Array | None]:
-        """Others with the same media wait, and then find what was put here."""
+        """Locks a key and yields any cached embeddings. Callers with the same media wait."""
         with self._lock:
             claim = self._claims.setdefault(key, threading.Semaphore())
         with claim:
@@ -52,7 +55,10 @@ class TowerCache:
 
 
 class MediaEncoder:
-    """`remote_tower` makes each caller a runner for a tower in another process."""
+    """Gets media embeddings from the cache or the tower.
+
+    `remote_tower` gives each caller its own runner for a tower in another process.
+    """
 
     def __init__(
         self,
@@ -63,10 +69,10 @@ class MediaEncoder:
     ) -> None:
         self._tower, self._loop, self._remote_tower = tower, loop, remote_tower
         self._cache = TowerCache(cache_bytes)
-        self._one_batch = threading.Lock()  # so that a decode step comes between any two
+        self._one_batch = threading.Lock()  # lets a decode step run between any two tower batches
 
     def encode(self, media: Sequence[PlannedMedia], ticket: Ticket, unread: int = 0) -> TowerResult:
-        """The first `unread` rows will not be read, so items within them are skipped."""
+        """Encodes the media, skipping items that lie within the first `unread` media tokens."""
         result = TowerResult()
         encode_item = partial(self._from_cache_or_tower, ticket, result)
         result.rows = self._tower.encode(media, unread, self._loop.call, encode_item)
@@ -103,6 +109,6 @@ class MediaEncoder:
             remote.encode_item(item, own := remote.new_rows([item]), call=timed)
             self._loop.call(rows.fill, own)
         else:
-            # A batch is no faster on a CPU, and would hold up every stream for as long.
+            # On a CPU, batching is no faster, and would hold up every stream for the whole batch.
             is_on_cpu = self._loop.call(lambda: self._tower.runner.last_memory is HOST)
             self._tower.encode_item(item, rows, 1 if is_on_cpu else None, timed)

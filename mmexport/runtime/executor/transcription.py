@@ -1,4 +1,4 @@
-"""Transcribes piece by piece, because a model drops and repeats text on a long prompt."""
+"""Transcribes or translates audio piece by piece: on a long prompt, models drop and repeat text."""
 
 import re
 import time
@@ -27,12 +27,13 @@ _WORDS = re.compile(r"[^\W\d_]+(?: \(?[^\W\d_]+\)?)*")
 
 _SUMMED = ("prompt_tokens", "cached_tokens", "preprocess_seconds", "tower_seconds", "queue_seconds")
 
-SEARCH_SHARE = 1 / 3  # of a window, at its end
+SEARCH_SHARE = 1 / 3  # the share at a window's end that is searched for a pause
 QUIET_SECONDS = 0.2  # longer than the silence inside a word
-LEAST_SECONDS = 1.0  # left for the last piece
+LEAST_SECONDS = 1.0  # the least audio that a cut leaves for the last piece
 
 
 def lacks_instruction(turn: Turn) -> bool:
+    """Whether a turn is a user's media with no text."""
     has_text = any(isinstance(part, str) and part.strip() for part in turn.parts)
     return turn.role == "user" and bool(turn.media) and not has_text
 
@@ -76,7 +77,7 @@ def cut_recordings(spec: AudioSpec, recordings: Iterable[Media]) -> Iterator[Pie
                 audio = Recording(samples, whole.label)
                 yield Piece(number, at / rate, (at + len(samples)) / rate, audio)
                 at += len(samples)
-        elif isinstance(whole, Embedded):  # only its windows are independent of each other
+        elif isinstance(whole, Embedded):  # embeddings are independent only between windows
             step, seconds = window_tokens(spec), token_seconds(spec)
             for at in range(0, len(whole.rows), step):
                 rows = whole.rows[at : at + step]
@@ -85,7 +86,7 @@ def cut_recordings(spec: AudioSpec, recordings: Iterable[Media]) -> Iterator[Pie
 
 
 def transcribe(upcoming: Iterator[Piece], submit: Callable[[Media], Request], batch: int) -> Answer:
-    """Up to `batch` pieces are decoded together."""
+    """Streams the pieces' transcripts in order as one answer, decoding up to `batch` at once."""
     started = time.perf_counter()
     pending: deque[tuple[Piece, Request]] = deque()
     segments: list[Segment] = []
@@ -124,6 +125,7 @@ def transcribe(upcoming: Iterator[Piece], submit: Callable[[Media], Request], ba
 
 
 def separator(before: str, gap: str, after: str) -> str:
+    """The text between two transcripts: `gap`, unless it is a space that they do not need."""
     if gap != " ":
         return gap
     ends = before[-1:] + after[:1]
@@ -136,7 +138,7 @@ def _is_written_without_spaces(character: str) -> bool:
 
 
 def cut_at_pauses(blocks: Iterable[Array], window: int, rate: int) -> Iterator[Array]:
-    """The pieces join to the whole recording. There is always at least one."""
+    """Cuts audio at pauses into one or more pieces of up to `window` samples, losing none."""
     least = int(LEAST_SECONDS * rate)
     held, length = [np.empty(0, np.float32)], 0
     for block in blocks:
@@ -156,7 +158,7 @@ def cut_at_pauses(blocks: Iterable[Array], window: int, rate: int) -> Iterator[A
 
 
 def _quietest(samples: Array, rate: int) -> int:
-    """The middle of the quietest moment near the end; of equally quiet ones, the last."""
+    """The index of the middle of the quietest stretch near the end. Ties go to the latest."""
     start, span = int(len(samples) * (1 - SEARCH_SHARE)), int(QUIET_SECONDS * rate)
     energy = np.cumsum(np.square(samples[start:], dtype=np.float64))
     latest_first = (energy[span:] - energy[:-span])[::-1]

@@ -1,1 +1,1 @@
-"""From chat messages to token ids and positions."""
+"""Turns JSON requests and chat messages into token ids and positions."""

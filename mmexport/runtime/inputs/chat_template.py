@@ -1,4 +1,4 @@
-"""Chat turns to token ids, such that nothing a user types becomes a control token."""
+"""Renders and tokenises chat turns, such that nothing a user types becomes a control token."""
 
 import itertools
 import math
@@ -20,7 +20,7 @@ from mmexport.runtime.media.processors.registry import Media, kind_of
 # A Unicode noncharacter. Put inside users' text, it stops control tokens from matching; the
 # bundle's tokenizer then deletes it, so the text is tokenised as if it had never been there.
 BREAKER = "\ufdd0"
-# More than any context holds. Tokenising takes some hundred bytes of memory for each.
+# More than any context holds. Tokenising takes some hundred bytes of memory per character.
 MOST_CHARACTERS = 2_000_000
 _SLICE = 100_000
 
@@ -60,7 +60,7 @@ class ChatTemplate:
     def encode(
         self, turns: Sequence[Turn], expand: Callable[[int, str], str], name: str | None = None
     ) -> list[int]:
-        """`expand` is given each placeholder's number and text, and returns what replaces it."""
+        """Tokenises a chat. `expand(index, placeholder)` gives the text for each media item."""
         self._check_size(sum(len(p) for turn in turns for p in turn.parts if isinstance(p, str)))
         rendered, wanted = self.render(turns, name), sum(len(turn.media) for turn in turns)
         if (placed := len(self._placeholder.findall(rendered))) != wanted:
@@ -71,12 +71,12 @@ class ChatTemplate:
         return self._tokenize(rendered, expand, is_whole=True)
 
     def encode_raw(self, text: str, expand: Callable[[int, str], str]) -> list[int]:
-        """The tokenizer adds what it adds to any text, such as a token to begin it."""
+        """Tokenises text without a template. The tokenizer adds its usual tokens, such as BOS."""
         self._check_size(len(text))
         return self._tokenize(text, expand, is_whole=False)
 
     def kinds_in(self, text: str) -> list[Kind]:
-        """Of its placeholders, in order."""
+        """The kind of media of each placeholder in a text, in order."""
         kinds = {token: kind for kind, token in self._spec.placeholders.items()}
         return [kinds[token] for token in self._placeholder.findall(text)]
 
@@ -87,7 +87,7 @@ class ChatTemplate:
             )
 
     def _check_by_slices(self, text: str) -> None:
-        """Spares the memory of tokenising all of a text that is far too long."""
+        """Refuses a far too long text slice by slice, since tokenising it whole costs memory."""
         tokens = 0
         for start in range(0, len(text), _SLICE):
             tokens += len(self._tokenizer.encode_batch_fast([text[start : start + _SLICE]])[0])
@@ -102,7 +102,7 @@ class ChatTemplate:
             self._check_by_slices(text)
         numbers = itertools.count()
         text = self._placeholder.sub(lambda found: expand(next(numbers), found[0]), text)
-        # Unlike `encode`, this lets the loop's thread run meanwhile.
+        # Unlike `Tokenizer.encode`, this releases the GIL, so the executor's loop keeps running.
         (encoded,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=not is_whole)
         if not encoded.ids:
             raise MMExportError("the prompt is empty")

@@ -12,10 +12,9 @@ from pydantic_core import from_json
 
 from mmexport.runtime.errors import MMExportError
 
-MOST_NESTING = 200  # the parser's own
-# Each value takes some fifty times its text. A prompt's commas and brackets count too.
+MOST_NESTING = 200  # the JSON parser's own limit
+# A parsed value takes some fifty times its text's memory. Commas and brackets in strings count too.
 MOST_VALUES = 4_000_000
-
 
 LONGEST_LINE = 256 * 10**6
 
@@ -43,15 +42,17 @@ def parse_object(content: bytes | str, what: str) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Line:
+    """One line of a JSONL file of requests."""
+
     file: Path
     number: int
-    content: bytes  # trimmed, and empty if it is too long
+    content: bytes  # stripped; empty if the line is too long
 
     def __str__(self) -> str:
         return f"{self.file}, line {self.number}"
 
     def request(self) -> dict[str, Any]:
-        """A bare list is the messages, and a line of OpenAI's batch format has a body."""
+        """Parses the line: a request, a bare list of messages, or an OpenAI batch entry."""
         if not self.content:
             raise MMExportError(
                 f"it is over {LONGEST_LINE:,} bytes, which is the most: give media as paths"
@@ -70,7 +71,7 @@ class Line:
 
 
 def read_lines(file: Path) -> Iterator[Line]:
-    """Those that are not blank."""
+    """Yields the lines of a JSONL file that are not blank."""
     with io.BufferedReader(io.FileIO(file), 1 << 20) as lines:
         if lines.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             raise MMExportError(f"{file} is UTF-16: save it as UTF-8")

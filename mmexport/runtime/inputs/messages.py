@@ -1,4 +1,4 @@
-"""Chat messages, as transformers and OpenAI write them, read into one form."""
+"""Reads chat messages, in transformers' or OpenAI's format, into turns with their media opened."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -25,7 +25,7 @@ INLINE: Final = "inline"
 
 MOST_PARTS = 20_000
 _Opened = str | Media | UnreadImage
-# Other libraries' options, which would change the answer.
+# Other libraries' options. They would change the answer, so they are refused, not ignored.
 _UNSUPPORTED = (
     *("min_pixels", "max_pixels", "total_pixels", "resized_height", "resized_width"),
     *("nframes", "num_frames", "min_frames", "sample_fps", "video_start", "video_end"),
@@ -75,14 +75,17 @@ def read_messages(messages: Messages, origin: Origin = None) -> list[Turn]:
 
 
 def read_parts(parts: Mapping[str, object], origin: Origin = None) -> list[str | Media]:
-    """Outside any message. Each goes by what an error should call it."""
+    """Reads content parts that belong to no message, each keyed by its name in errors."""
     opened = [item for where, part in parts.items() for item in _open_part(part, where, origin)]
     _check_pixels(opened, origin)
     return list(map(_decoded, opened))
 
 
 def _check_pixels(parts: Sequence[_Opened], origin: Origin) -> None:
-    """A server holds several requests' images, and a small body can have very many pixels."""
+    """Limits a request's total pixels before decoding, since a small body can hold very many.
+
+    The limit is lower for a server, which holds several requests' images at once.
+    """
     most = MOST_PIXELS if origin == INLINE else MOST_PIXELS_IN_ALL
     if (total := sum(part.pixels for part in parts if isinstance(part, UnreadImage))) > most:
         raise MMExportError(
@@ -118,7 +121,7 @@ def _read_turn(message: object, where: str, origin: Origin) -> tuple[str, list[_
 
 
 def _open_part(part: object, where: str, origin: Origin) -> Sequence[_Opened]:
-    """One item, but for embeddings, which may hold several."""
+    """Opens a content part. Only saved embeddings can give more than one item."""
     if not isinstance(part, Mapping):
         raise MMExportError(f'{where} must be a dict, such as {{"type": "text", "text": "Hello"}}')
     given = [key for key in ("text", *_KINDS) if _is_given(part.get(key))]
@@ -154,7 +157,7 @@ def _open_part(part: object, where: str, origin: Origin) -> Sequence[_Opened]:
 
 
 def _is_given(value: object) -> bool:
-    """Datasets give every row the same keys, and leave the spare ones empty."""
+    """Whether a field has content. Datasets give all records the same keys, some left empty."""
     if isinstance(value, Mapping):
         return any(each is not None and _is_filled(each) for each in value.values())
     return value is not None and _is_filled(value)

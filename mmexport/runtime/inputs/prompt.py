@@ -20,15 +20,16 @@ from mmexport.runtime.utils import Array
 
 @dataclass(frozen=True)
 class Prompt:
-    token_ids: Array  # [rows]
-    merge_index: Array  # [rows]: the media row that replaces each token, or a constant above
-    positions: Array  # [axes, rows]
+    token_ids: Array  # [tokens]
+    merge_index: Array  # [tokens]: a row of the media embeddings, TEXT_ROW, or a query's code
+    positions: Array  # [axes, tokens]
     media: Sequence[PlannedMedia]
 
     def __len__(self) -> int:
         return len(self.token_ids)
 
     def continued(self, token_ids: Sequence[int]) -> "Prompt":
+        """This prompt with text tokens appended."""
         steps = self.positions.max() + 1 + np.arange(len(token_ids))
         return Prompt(
             np.append(self.token_ids, np.array(token_ids, np.int32)),
@@ -40,7 +41,7 @@ class Prompt:
 
 @dataclass(frozen=True)
 class RawPrompt:
-    """Text that no template touches, and whose control tokens count."""
+    """Prompt text that skips the chat template, and whose control tokens take effect."""
 
     text: str
     media: Sequence[Media]  # each kind in the order of its placeholders
@@ -141,7 +142,7 @@ def media_and_prompt(
     return Processors(manifest.media).plan(items, manifest.row_width, context), None
 
 
-# Each rule gives a span's [axes, rows] offsets from its start, and the offset of what follows.
+# A position rule gives a span's [axes, tokens] offsets from its start, and the next token's offset.
 
 
 def _sequential(span: Span) -> tuple[Array, int]:
@@ -150,7 +151,7 @@ def _sequential(span: Span) -> tuple[Array, int]:
 
 
 def _shared(span: Span) -> tuple[Array, int]:
-    """All rows between the first and the last have one position."""
+    """Gives all tokens between the first and the last the same position."""
     return np.array([[0, *[1] * (math.prod(span.grid) - 2), 2]]), 3
 
 
@@ -162,7 +163,7 @@ def _grid(span: Span) -> tuple[Array, int]:
 
 
 def _centred(span: Span) -> tuple[Array, int]:
-    """Rows and columns lie around the start, so they can be negative."""
+    """Centres the height and width offsets on the span's start, so they can be negative."""
     steps, rows, columns = span.grid
     centre = np.array([[0], [(rows - 1) // 2], [(columns - 1) // 2]])
     return np.indices(span.grid).reshape(3, -1) - centre, steps
@@ -177,7 +178,7 @@ _RULES: dict[Rule, tuple[int, Callable[[Span], tuple[Array, int]]]] = {
 
 
 def position_ids(rule: Rule, is_media: Array, spans: Sequence[Span]) -> Array:
-    """[axes, rows] positions of a prompt whose media rows are those of `spans`, in order."""
+    """A prompt's positions, [axes, tokens]. Its media tokens are those of `spans`, in order."""
     axes, offsets_of = _RULES[rule]
     positions = np.empty((axes, len(is_media)), np.int64)
     media_rows = np.flatnonzero(is_media)

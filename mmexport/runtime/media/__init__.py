@@ -1,1 +1,1 @@
-"""From a user's images, videos and audio to a tower's inputs."""
+"""Turns a user's images, videos and audio into a tower's inputs."""

@@ -1,1 +1,1 @@
-"""From the decoder's logits to tokens and text."""
+"""Turns the decoder's logits into tokens and text."""

@@ -1,4 +1,4 @@
-"""Tokens to text as they arrive, in whole characters and cut at stop strings."""
+"""Turns tokens into text as they arrive, in whole characters and cut at stop strings."""
 
 from collections.abc import Sequence
 
@@ -17,7 +17,7 @@ class Detokenizer:
         self.stopped = False
 
     def push(self, token_id: int) -> str:
-        """The text that is now certain."""
+        """Adds a token, and returns the new text that cannot be part of a stop string."""
         self._token_ids.append(token_id)
         self._take(self._decoder.step(self._tokenizer, token_id) or "")
         certain = next(
@@ -29,7 +29,7 @@ class Detokenizer:
         return text
 
     def finish(self) -> str:
-        """The rest, so that all the pieces join to the tokenizer's decoding of all the tokens."""
+        """Returns the text held back, so that the pieces join to the decoding of all tokens."""
         if not self.stopped:
             self._take(self._tokenizer.decode(self._token_ids)[self._decoded_length :])
         text, self._held = self._held, ""

@@ -1,4 +1,4 @@
-"""A request's sampling parameters, as `Pipeline`, OpenAI and vLLM name them."""
+"""Reads a request's sampling parameters, under `Pipeline`'s, OpenAI's or vLLM's names."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -11,21 +11,20 @@ from mmexport.runtime.errors import MMExportError, first_problem
 from mmexport.runtime.inputs.json_requests import parse_object
 
 MOST_LOGPROBS = 20
-MOST_STOPS, LONGEST_STOP = 64, 256  # they are looked for on the loop, in every step
-
+MOST_STOPS, LONGEST_STOP = 64, 256  # the loop searches for stop strings at every step
 
 _OWN_NAMES = {
     "max_tokens": "max_new_tokens",
     "max_completion_tokens": "max_new_tokens",
     "guided_json": "json_schema",
 }
-# Those that a caller reads for itself, and those that have no bearing on an answer.
+# Request fields that the caller reads itself, or that do not affect the answer.
 _NOT_SETTINGS = {
     *("messages", "template", "stream", "stream_options", "model", "id", "custom_id", "user"),
     *("metadata", "store", "service_tier", "prompt_cache_key", "safety_identifier"),
     "parallel_tool_calls",
 }
-# What we cannot do, with the values that do not ask for it.
+# Unsupported fields, each with the values that are accepted because they ask for nothing.
 _HARMLESS: dict[str, list[object]] = {
     "n": [1],
     "best_of": [1],
@@ -39,7 +38,7 @@ _HARMLESS: dict[str, list[object]] = {
 
 
 class Settings(TypedDict, total=False):
-    """What a caller may set. One that is left out or None takes the checkpoint's default."""
+    """The settings that a caller may give. One left out or None takes the bundle's default."""
 
     max_new_tokens: int | None
     temperature: float | None
@@ -57,7 +56,7 @@ class Settings(TypedDict, total=False):
 
 
 class SamplingParams(SamplingDefaults):
-    """With those for which a checkpoint has no defaults."""
+    """One request's sampling parameters: the bundle's defaults, with the caller's overrides."""
 
     presence_penalty: float = Field(0, ge=-2, le=2)
     frequency_penalty: float = Field(0, ge=-2, le=2)
@@ -90,7 +89,7 @@ def template_of(fields: Mapping[str, Any]) -> str | None:
 
 
 def params_from_json(fields: Mapping[str, Any], defaults: SamplingDefaults) -> SamplingParams:
-    """A field that would change the answer is applied or refused, and never ignored."""
+    """Reads a JSON request's parameters. A field that affects the answer is applied or refused."""
     given = {_OWN_NAMES.get(k, k): v for k, v in fields.items() if v is not None}
     for name in given.keys() & _HARMLESS.keys():
         if _as_number(value := given.pop(name)) not in _HARMLESS[name]:
@@ -114,7 +113,7 @@ def params_from_json(fields: Mapping[str, Any], defaults: SamplingDefaults) -> S
         defaults = defaults.model_copy(update={"end_token_ids": all_ends})
     if isinstance(seed := given.get("seed"), int | str):
         with suppress(ValueError):
-            given["seed"] = int(seed) % 2**64  # OpenAI's may be negative
+            given["seed"] = int(seed) % 2**64  # OpenAI's seeds may be negative
     settings = {name: value for name, value in given.items() if name not in _NOT_SETTINGS}
     try:
         return resolve_params(defaults, cast(Settings, settings))
@@ -123,7 +122,7 @@ def params_from_json(fields: Mapping[str, Any], defaults: SamplingDefaults) -> S
 
 
 def _as_number(value: object) -> object:
-    """Clients of Triton's vLLM backend often send numbers as text."""
+    """Converts numeric text to a float, as clients of Triton's vLLM backend often send it."""
     with suppress(ValueError):
         return float(value) if isinstance(value, str) else value
     return value

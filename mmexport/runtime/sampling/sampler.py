@@ -1,4 +1,4 @@
-"""Choosing the next token: penalties and a schema, temperature, top-k, then top-p."""
+"""Chooses the next token: penalties and a schema apply first, then temperature, top-k and top-p."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -16,11 +16,11 @@ from mmexport.runtime.sampling.params import (
 from mmexport.runtime.sampling.vocabulary import Vocabulary
 from mmexport.runtime.utils import Array
 
-_LEAST_TEMPERATURE = 1e-200  # greedy already, and no fp32 gap overflows when divided by it
+_LEAST_TEMPERATURE = 1e-200  # in effect greedy, yet no fp32 logit gap overflows divided by it
 
 
 class Scores(Protocol):
-    """The best candidates, of which there may be none, and then all the logits."""
+    """Next-token scores: the best candidates, which may be none, and all the logits on demand."""
 
     @property
     def top_ids(self) -> Array: ...
@@ -62,7 +62,7 @@ def distribution(scores: Scores, sampling: SamplingDefaults) -> tuple[Array, Arr
 
 
 class Sampler:
-    """Has its own generator, so that a seeded answer does not depend on other requests."""
+    """One request's sampler. Its own generator keeps a seeded answer independent of others."""
 
     def __init__(self, settings: SamplingParams, vocabulary: Vocabulary) -> None:
         self._settings = settings
@@ -76,7 +76,7 @@ class Sampler:
         schema = settings.json_schema
         self._grammar = None if schema is None else vocabulary.grammar(schema)
         if settings.logprobs is not None:
-            _ = vocabulary.tokens  # here, and not on the loop
+            _ = vocabulary.tokens  # slow the first time, so keep it off the loop's thread
 
     @property
     def is_complete(self) -> bool:
@@ -95,7 +95,10 @@ class Sampler:
         return token_id
 
     def _adjusted(self, prediction: Prediction) -> Scores:
-        """A mask leaves the order of the other candidates as it is, but offsets do not."""
+        """Applies the schema's mask, the penalties and the biases to a prediction.
+
+        A mask keeps the order of the graph's best candidates. Offsets do not, and need all logits.
+        """
         if not self._grammar and not self._offsets:
             return prediction
         allowed = self._grammar.allowed() if self._grammar else None

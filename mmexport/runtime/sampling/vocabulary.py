@@ -1,4 +1,4 @@
-"""What sampling needs to know of tokens: their bytes, and which a JSON schema allows next."""
+"""Tokens' bytes and log probabilities, and which tokens a JSON schema allows next."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,7 +19,7 @@ _OPENAI_WRAPPER = {"name", "description", "strict", "schema"}
 
 
 class SchemaError(MMExportError):
-    """The request's fault, even where it shows only while decoding."""
+    """An unusable JSON schema. It is the request's fault, even if found only while decoding."""
 
     @classmethod
     def because(cls, reason: object) -> "SchemaError":
@@ -27,9 +27,11 @@ class SchemaError(MMExportError):
 
 
 class Grammar:
+    """Tracks which tokens a JSON schema allows as one answer is generated."""
+
     def __init__(self, tokens: LLTokenizer, schema: Mapping[str, Any], size: int) -> None:
         if isinstance(schema.get("schema"), Mapping) and schema.keys() <= _OPENAI_WRAPPER:
-            schema = schema["schema"]  # as a schema itself, it would allow anything
+            schema = schema["schema"]  # OpenAI's wrapper, read as a schema, would allow anything
         try:
             text = json.dumps(schema)
             _check_levels(schema)
@@ -62,7 +64,10 @@ class Grammar:
 
 
 def _check_levels(schema: Mapping[str, Any]) -> None:
-    """A path passes each reference at most once, at a depth of at most its deepest use."""
+    """Refuses a schema whose `$ref`s could nest too deeply for llguidance.
+
+    A path passes each reference at most once, so the sum of their deepest uses bounds the depth.
+    """
     deepest: dict[str | None, int] = {}
     for depth, reference in _objects(schema, 1):
         deepest[reference] = max(deepest.get(reference, 0), depth)
@@ -89,7 +94,7 @@ class Vocabulary:
 
     @cached_property
     def tokens(self) -> LLTokenizer:
-        """Takes up to a second, the first time."""
+        """llguidance's form of the tokenizer, which takes up to a second to build."""
         size = max(self.size, self.tokenizer.get_vocab_size())
         return LLTokenizer(self.tokenizer.to_str(), size, self._ends or None)
 
@@ -97,7 +102,7 @@ class Vocabulary:
         return Grammar(self.tokens, schema, self.size)
 
     def bytes_of(self, token_id: int) -> bytes:
-        """They may be only a part of a character."""
+        """A token's bytes, which may be only part of a UTF-8 character."""
         if self.tokens.is_special_token(token_id):
             return str(self.tokenizer.id_to_token(token_id) or "").encode()
         return self.tokens.decode_bytes([token_id])

@@ -1,1 +1,1 @@
-"""The servers: Triton's Python backend, and HTTP."""
+"""The front ends of the executor: an HTTP server, a Triton model and offline batches."""

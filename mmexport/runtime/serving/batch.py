@@ -1,4 +1,4 @@
-"""`mmexport run --requests`: answers each line of a JSONL file, and resumes its output."""
+"""`mmexport run --requests`: answers each line of a JSONL file, resuming an interrupted run."""
 
 import json
 from collections import Counter
@@ -24,14 +24,14 @@ ResultLine = dict[str, Any]
 
 
 class ResultFile:
-    """Grows as answers finish, and is put in the requests' order at the end."""
+    """The output file. Answers are appended as they finish, and sorted by line at the end."""
 
     def __init__(self, path: Path, keys: Mapping[int, str]) -> None:
-        """`keys` is by line number, and tells each request and its settings from any other."""
+        """Reads earlier answers. `keys` maps a line number to a hash of request and settings."""
         self._path, self._records = path, dict[int, ResultLine]()
         seen, earlier = Counter[str](), dict[str, list[ResultLine]]()
         for record in self._read():
-            if "error" not in record:  # which is tried again
+            if "error" not in record:  # failed requests are tried again
                 earlier.setdefault(record["key"], []).append(record)
         for number, key in keys.items():
             if seen[key] < len(answers := earlier.get(key, [])):
@@ -76,7 +76,7 @@ class ResultFile:
                 record = json.loads(line)
             except ValueError:
                 if not line.endswith(b"\n") and b'{"line": '.startswith(line[:9]):
-                    return  # it was being written
+                    return  # an interrupted run left this last line unfinished
                 record = None
             if not isinstance(record, dict) or not isinstance(record.get("key"), str):
                 raise MMExportError(refusal)
@@ -88,7 +88,7 @@ def _encoded(record: ResultLine) -> bytes:
 
 
 class OfflineBatch:
-    """Reads both files at once, so that a mistake shows before the model is loaded."""
+    """A file of requests and its output. Both are read before the model loads, to fail early."""
 
     def __init__(
         self,
@@ -102,7 +102,7 @@ class OfflineBatch:
             raise MMExportError(f"--requests is {requests}, which is not a file")
         self._requests, self._defaults, self._template = requests, defaults, template
         weights = [each.export.digests.get(each.weights) for each in manifest.components]
-        # Without defaults, so that a release with one more field still resumes the file.
+        # Defaults are left out, so that a release with one more field still resumes the file.
         rules = (manifest.media, manifest.prompt, defaults)
         settings = [each.model_dump_json(exclude_defaults=True) for each in rules]
         self._run_key = key_of(weights, settings, template)

@@ -36,7 +36,6 @@ HISTOGRAMS = {
 }
 BUCKETS = [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 25.0, 60.0, 300.0]
 
-
 Value = TypeVar("Value")
 
 logger = logging.getLogger("mmexport")
@@ -69,7 +68,7 @@ class Service:
 
     @contextmanager
     def counting_refusals(self) -> Iterator[None]:
-        """Around what is checked before a request starts."""
+        """Counts in the metrics any request that the enclosed checks refuse."""
         try:
             yield
         except MMExportError as error:
@@ -79,7 +78,7 @@ class Service:
     def start(
         self, work: Callable[[Ticket], Value], on_end: Callable[[Value | MMExportError], None]
     ) -> Ticket:
-        """Raises if the queue is full. Or else `on_end` is called once, whatever happens."""
+        """Runs `work` on a new thread, then always calls `on_end` once. Raises if overloaded."""
         with self.counting_refusals():
             ticket = self.model.admission.ticket()
         try:
@@ -93,7 +92,7 @@ class Service:
     def read(
         self, answer: Answer, ticket: Ticket, on_delta: Callable[[Delta], object] | None
     ) -> Result:
-        """For `work` to call."""
+        """Reads an answer to its end and records its metrics. For the `work` given to `start`."""
         tokens = 0
 
         def count(delta: Delta) -> None:
@@ -129,7 +128,7 @@ class Service:
             error = caught if isinstance(caught, Exception) else as_fault(caught)
             if (outcome := outcome_of(error)) == "failed":
                 logger.exception("a request failed")
-            # A new one, whose frames do not keep the request's media alive.
+            # Copy the error, since its traceback would keep the request's media alive.
             end = _without_frames(error)
         finally:
             ticket.close()

@@ -1,1 +1,1 @@
-"""Decodes image, video and audio files."""
+"""Decodes image, video and audio files, and reads and writes saved embeddings."""

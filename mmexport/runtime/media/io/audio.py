@@ -1,4 +1,4 @@
-"""A recording, as a file or as samples, read as mono at a model's rate."""
+"""Reads audio, from a file or an array, as mono samples at a model's sampling rate."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -27,12 +27,14 @@ _BLOCK = 1 << 16
 
 @dataclass(frozen=True, eq=False)
 class Recording:
+    """Audio that is decoded and resampled only when its samples are read."""
+
     source: MediaSource | Array  # an array is mono fp32
     label: str
-    rate: int | None = None  # of an array; by default the model's
+    rate: int | None = None  # an array's sampling rate; by default the model's
 
     def blocks(self, rate: int) -> Iterator[Array]:
-        """Short runs of samples, so that memory does not depend on the length."""
+        """Yields the samples in short blocks, so that memory does not grow with the duration."""
         length = 0
         for block in self._decoded(rate):
             _check_length((length := length + len(block)) / rate, self.label)
@@ -56,12 +58,12 @@ def _frames_of(samples: Array, rate: int) -> Iterator[av.AudioFrame]:
 
 
 def _mono(frames: Iterable[av.AudioFrame], rate: int) -> Iterator[Array]:
-    # Files that were joined end to end can change format on the way.
+    # Concatenated files can change format midway.
     for _, run in itertools.groupby(frames, lambda f: (f.format.name, f.layout.name, f.rate)):
         resampler = av.AudioResampler("flt", rate=rate)
         for frame in itertools.chain(run, [None]):
             for resampled in resampler.resample(frame):
-                # The mean: FFmpeg's own downmix would make stereo 3 dB louder than mono.
+                # Average the channels: FFmpeg's downmix would make stereo 3 dB louder than mono.
                 yield resampled.to_ndarray().reshape(resampled.samples, -1).mean(axis=1)
 
 
@@ -77,14 +79,17 @@ def load_audio(source: object, where: str, rate: object = None) -> Recording:
         raise unreadable(label, error) from error
     with open_stream(encoded, "audio", label) as stream:
         duration = stream.container.duration
-    # A browser's or a stream's recording states no length.
+    # A recording from a browser or a live stream may state no duration.
     seconds = _seconds_by_stamps(encoded) if duration is None else duration / av.time_base
     _check_length(seconds, label)
     return Recording(encoded, label)
 
 
 def _seconds_by_stamps(source: MediaSource) -> float:
-    """Up to just past the limit. What cannot seek gives 0, and is measured as it is decoded."""
+    """The duration according to packet timestamps, read only until it passes the limit.
+
+    A file that cannot seek gives 0, and is measured later, as it is decoded.
+    """
     seconds, most = 0.0, MOST_AUDIO_HOURS * 3600
     with suppress(MMExportError), open_stream(source, "audio", "") as stream:
         start = stream.start_time or 0

@@ -1,4 +1,4 @@
-"""Tower rows as `encode` writes them, and read back in place of the media."""
+"""Saves the embeddings that `encode` gives, and loads them in place of the media."""
 
 import os
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ SUFFIX = ".safetensors"
 
 @dataclass(frozen=True, eq=False)
 class Embedded:
-    """One image, video or recording that has been through a tower."""
+    """The saved embeddings of one image, video or recording."""
 
     kind: Kind
     label: str
@@ -33,13 +33,16 @@ class Embedded:
 
 
 def check_destination(path: Path) -> None:
-    """The suffix is how the file is known again, and keeps a slip from overwriting an input."""
+    """Requires an existing folder, and the suffix by which embeddings are recognised.
+
+    The suffix also keeps a mistyped command from overwriting an input.
+    """
     if not holds_embeddings(path) or not path.absolute().parent.is_dir():
         raise MMExportError(f"cannot write {path}: give a {SUFFIX} file in a folder that exists")
 
 
 def save_arrays(arrays: Mapping[str, Array], path: Path) -> None:
-    """An earlier file stays whole until the new one is."""
+    """Writes a safetensors file atomically: any old file stays until the new one is complete."""
     with replacing(path) as partial:
         partial.write_bytes(save({name: np.ascontiguousarray(a) for name, a in arrays.items()}))
 
@@ -51,12 +54,12 @@ def holds_embeddings(source: object) -> bool:
 
 
 def load_embeddings(source: object, kind: Kind, where: str) -> list[Embedded]:
-    """Every item in a file or a dict. `kind` is for those that do not state theirs."""
+    """Loads every item of a file or a dict. `kind` applies where no `media_kinds` is stored."""
     label = label_of(source, "embeddings", where)
     try:
         stored = source if isinstance(source, Mapping) else _read(locate(source, "or dict"))
         return _split({name: np.asarray(value) for name, value in stored.items()}, kind, label)
-    except Exception as error:  # of many types, for a dtype or a tensor that numpy cannot hold
+    except Exception as error:  # a dtype or tensor that numpy cannot hold raises many types
         raise unreadable(label, error) from error
 
 

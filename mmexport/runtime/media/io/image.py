@@ -1,4 +1,4 @@
-"""Decoding an image, in any form that a message may hold it, to upright RGB."""
+"""Decodes an image, in any form that a message may hold, to upright RGB."""
 
 import re
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ from mmexport.runtime.media.io.sources import (
 )
 
 _HEIC_BRANDS = re.compile(b"....ftyp(....){0,5}(hei[cxms]|hevc)", re.DOTALL)
-_WHITE_IS_ZERO = 0  # in a TIFF, which Pillow follows only up to 8 bits
+_WHITE_IS_ZERO = 0  # TIFF's inverted greyscale, which Pillow honours only up to 8 bits
 _FROM_ORIENTATION = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -32,7 +32,7 @@ _HASHED_ROWS = 256
 
 
 class UnreadImage:
-    """Its size is known, and none of its pixels has been decoded."""
+    """An image whose header has been read, so that its size can be checked before decoding."""
 
     def __init__(self, source: object, where: str) -> None:
         self._label = label_of(source, "image", where)
@@ -97,7 +97,7 @@ def _add_heic_reader() -> None:
 
 
 def _checked(image: Image.Image) -> Image.Image:
-    if image.format == "EPS":  # which Pillow hands to Ghostscript
+    if image.format == "EPS":  # Pillow would run Ghostscript on it
         raise ValueError("it is PostScript, which is a program: convert it to PNG")
     if 0 in image.size:
         raise ValueError("it has no pixels")
@@ -107,16 +107,19 @@ def _checked(image: Image.Image) -> Image.Image:
 
 
 def _upright(image: Image.Image, orientation: object) -> Image.Image:
-    """Not `ImageOps.exif_transpose`, which rewrites every tag and fails on a malformed one."""
+    """Applies an EXIF orientation.
+
+    `ImageOps.exif_transpose` is avoided: it rewrites every tag and fails on a malformed one.
+    """
     if not isinstance(orientation, int) or orientation not in _FROM_ORIENTATION:
         return image
     upright = image.transpose(_FROM_ORIENTATION[orientation])
-    upright.info = {}  # so that loading the result again does not turn it twice
+    upright.info = {}  # or loading the result again would rotate it twice
     return upright
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:
-    # Pillow's own conversion would clip these at 255.
+    # Pillow's own conversion would clip 16-bit values at 255.
     if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
         deep = np.asarray(image)
         levels = (deep / 257).round().astype(np.uint8)
@@ -133,6 +136,7 @@ def _as_rgb(image: Image.Image) -> Image.Image:
 
 
 def pixels_of(image: Image.Image) -> Iterator[bytes]:
+    """Yields an image's size and then its pixels, strip by strip, for hashing."""
     yield repr(image.size).encode()
     for top in range(0, image.height, _HASHED_ROWS):
         yield image.crop((0, top, image.width, min(top + _HASHED_ROWS, image.height))).tobytes()

@@ -1,4 +1,4 @@
-"""Opens the files that messages refer to, and states the limits on their size."""
+"""Finds and opens media files, decodes their streams, and states the limits on their size."""
 
 import base64
 import errno
@@ -26,7 +26,6 @@ MOST_AUDIO_HOURS = 24
 
 MediaSource = Path | bytes
 
-
 _OPTIONS: dict[str, Any] = {
     # A playlist could otherwise make FFmpeg open other files and addresses.
     "container_options": {"protocol_whitelist": "none"},
@@ -35,17 +34,23 @@ _OPTIONS: dict[str, Any] = {
 }
 _FRAME_LIMIT = f"a frame may have {MOST_FRAME_PIXELS:,} pixels: scale it down"
 MAX_DAMAGED_SHARE = 0.1
-Opened = AbstractContextManager[Any]  # gives the stream
+Opened = AbstractContextManager[Any]  # what `open_stream` returns
 
 
 def lift_pillows_limit() -> None:
-    """For a process that is ours alone. It would warn from 89 million pixels, and stop at 179."""
+    """Raises Pillow's pixel limit to ours. The setting is global, so call it only in our process.
+
+    By default Pillow warns from 89 million pixels, and refuses from 179 million.
+    """
     Image.MAX_IMAGE_PIXELS = MOST_PIXELS
     warnings.simplefilter("error", Image.DecompressionBombWarning)
 
 
 def locate(source: object, other_forms: str) -> MediaSource:
-    """Raises OSError or ValueError, for the caller to add what it was reading."""
+    """Resolves bytes, a path, or a `data:` or `file:` URL to bytes or a path.
+
+    Raises OSError or ValueError, to which the caller adds what it was reading.
+    """
     if isinstance(source, bytes | bytearray | memoryview):
         return bytes(source)
     if isinstance(source, str):
@@ -66,7 +71,7 @@ def file_of(source: MediaSource) -> IO[bytes]:
 
 
 def label_of(source: object, kind: str, where: str) -> str:
-    """What an error calls it."""
+    """The name that errors give a source: its path, or else its place in the request."""
     if isinstance(source, os.PathLike) or (isinstance(source, str) and source[:5] != "data:"):
         return f"{kind} {os.fspath(source):.300}"
     return f"the {kind} in {where}"
@@ -81,9 +86,9 @@ def unreadable(label: str, error: Exception) -> MMExportError:
 
 @contextmanager
 def open_stream(source: MediaSource, kind: Literal["video", "audio"], label: str) -> Iterator[Any]:
-    """The file's main stream of that kind. Errors while decoding it name the file too."""
+    """Opens a file's main video or audio stream. Errors while decoding it name the file too."""
     try:
-        # A file object, since FFmpeg would read `:` in a path as a protocol.
+        # Pass a file object, since FFmpeg would read `:` in a path as a protocol.
         with file_of(source) as file, _opened(file, kind) as box:
             if (stream := box.streams.best(kind)) is None:
                 raise ValueError(f"it has no {kind} track")
@@ -107,22 +112,22 @@ def _opened(file: IO[bytes], kind: str) -> Any:
 
 
 def _limit_frame_size(stream: Any) -> None:
-    """A stream whose frames were too large to probe may state no size."""
+    """Limits the frame size in the decoder too, as oversized streams may state no size."""
     if stream.width * stream.height > MOST_FRAME_PIXELS:
         raise ValueError(f"it is {stream.width} x {stream.height}, and {_FRAME_LIMIT}")
     stream.codec_context.options |= _OPTIONS["options"]
 
 
 def video_packets(stream: Any) -> Iterator[Any]:
-    """From the next keyframe on."""
+    """A stream's non-empty packets, from the next keyframe on."""
     packets = dropwhile(lambda each: not each.is_keyframe, stream.container.demux(stream))
     return (packet for packet in packets if packet.size)
 
 
 def decoded_frames(stream: Any, packets: Iterable[Any] | None = None) -> Iterator[Any]:
-    """Passes over the odd packet that is not media, such as a tag or padding, as players do.
+    """Decodes a stream, skipping a few invalid packets, such as tags or padding, as players do.
 
-    Among `packets`, None ends a run, after which the decoder starts afresh.
+    A None among `packets` drains the decoder and resets it.
     """
     good = bad = 0
     for packet in stream.container.demux(stream) if packets is None else packets:
@@ -132,7 +137,7 @@ def decoded_frames(stream: Any, packets: Iterable[Any] | None = None) -> Iterato
             bad += 1
             frames = []
         except av.FFmpegError as error:
-            if stream.type == "video" and error.errno == errno.EINVAL:  # as it takes max_pixels
+            if stream.type == "video" and error.errno == errno.EINVAL:  # how max_pixels fails
                 raise ValueError(
                     f"its decoder refuses it, most likely because {_FRAME_LIMIT}"
                 ) from error

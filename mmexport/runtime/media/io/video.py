@@ -1,4 +1,4 @@
-"""A video, as a file or a list of frames. Only the frames that are asked for are converted."""
+"""Reads a video, from a file or a list of frames, converting only the frames that are asked for."""
 
 import logging
 from abc import ABC, abstractmethod
@@ -28,13 +28,15 @@ from mmexport.runtime.utils import Array
 
 LIST_FPS = 2.0
 
-_LONGEST_STEP = 10  # seconds. Where stamps may jump, FFmpeg's own player closes a longer one too.
-_DRIFT = 0.25  # seconds from a steady rate, within which frames go by number, as in transformers
+# In formats whose timestamps may jump, a gap of more seconds than this is closed, as in ffplay.
+_LONGEST_STEP = 10
+# Frames within this many seconds of a steady rate are chosen by index, as in transformers.
+_DRIFT = 0.25
 logger = logging.getLogger("mmexport")
 
 
 class FrameChoice(Record):
-    """What a user may say about which frames are taken."""
+    """A user's options for sampling a video's frames."""
 
     model_config = ConfigDict(allow_inf_nan=False)
 
@@ -45,15 +47,18 @@ class FrameChoice(Record):
 class Video(ABC):
     choice: FrameChoice
     count: int
-    rate: float  # frames in a second
+    rate: float  # frames per second
     size: tuple[int, int]  # width, height, upright
 
     @abstractmethod
     def frames(self, indices: Sequence[int]) -> Iterator[Image.Image]:
-        """`indices` never decrease. They count steps of `rate`, which may repeat a frame."""
+        """Yields the frames at `indices`, which must not decrease.
+
+        An index counts ticks at `rate`, so a video with a variable rate may repeat a frame.
+        """
 
     def content(self, indices: Sequence[int]) -> Iterator[bytes]:
-        """What tells these frames from any others."""
+        """Yields bytes that identify the chosen frames, for a cache key."""
         for frame in self.frames(indices):
             yield from pixels_of(frame)
 
@@ -97,8 +102,8 @@ class VideoFile(Video):
 
 
 def _is_mirrored(frame: Any) -> bool:
-    """`rotation` tells only where the display matrix turns the x axis."""
-    with suppress(KeyError, ValueError):  # it has none, or side data that PyAV does not know
+    """Whether the display matrix flips the frame, which PyAV's `rotation` does not tell."""
+    with suppress(KeyError, ValueError):  # no matrix, or side data that PyAV does not know
         matrix = np.frombuffer(frame.side_data["DISPLAYMATRIX"], np.int32).reshape(3, 3)
         return bool(np.linalg.det(matrix[:2, :2]) < 0)
     return False
@@ -112,7 +117,7 @@ def _picture_of(frame: Any) -> Image.Image:
 
 
 class FrameList(Video):
-    """Frames that have been chosen already: `fps` says how far apart they are."""
+    """A video given as frames that are already sampled, at a rate of `choice.fps`."""
 
     def __init__(self, frames: Sequence[object], label: str, choice: FrameChoice) -> None:
         if not frames:
@@ -141,6 +146,8 @@ def load_video(source: object, where: str, choice: FrameChoice) -> Video:
 
 
 class Timing:
+    """A video's mean frame rate, and which frame is on screen at each tick of that rate."""
+
     def __init__(self, stream: Any, index: FrameIndex) -> None:
         # AVI's average counts its empty ticks as frames.
         average = None if stream.container.format.name == "avi" else stream.average_rate
@@ -156,7 +163,7 @@ class Timing:
             self._shown = np.searchsorted(seconds, steady + 1e-6, "right") - 1
 
     def shown_at(self, steps: Sequence[int]) -> Sequence[int]:
-        """The frames that are on screen after so many steps of the mean rate."""
+        """The index of the frame on screen at each of `steps`, which are ticks of the mean rate."""
         return steps if self._shown is None else self._shown[list(steps)].tolist()
 
 

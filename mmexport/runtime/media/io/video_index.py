@@ -1,4 +1,4 @@
-"""Decoding some of a video's frames, and as few of the others as its format allows."""
+"""Indexes a video's packets, to decode chosen frames and as few others as the format allows."""
 
 from bisect import bisect_right
 from collections import defaultdict, deque
@@ -10,13 +10,16 @@ from av.video.frame import PictureType
 
 from mmexport.runtime.media.io.sources import MOST_FRAMES, Opened, decoded_frames, video_packets
 
-# Their packets say when each picture is shown. Others, such as AVI, leave that to the decoder.
+# Formats whose packets carry presentation times. Others, such as AVI, leave those to the decoder.
 _TIMED_FORMATS = ("mov", "matroska")
-_PLACEHOLDER_COUNT = 1 << 30  # or more, in an AVI or IVF that was written to a pipe
+_PLACEHOLDER_COUNT = 1 << 30  # an AVI or IVF written to a pipe states at least this many frames
 
 
 class FrameIndex:
-    """From the packets alone, since many containers state no count or a wrong one."""
+    """A video's frame count, timestamps and keyframes, read from its packets without decoding.
+
+    The header will not do, since many containers state no count or a wrong one.
+    """
 
     def __init__(self, stream: Any) -> None:
         self.stated = stated_count(stream)
@@ -30,17 +33,17 @@ class FrameIndex:
             if not packet.is_discard:
                 stamps.append(packet.pts)
         if keyframes and None not in (*stamps, *keyframes):
-            first = min(keyframes)  # those shown earlier refer to what was cut off
+            first = min(keyframes)  # earlier frames refer to a part that was cut off
             stamps = [each for each in stamps if each is not None and each >= first]
         self.count = len(stamps)
-        # They repeat in files that were joined.
+        # Timestamps repeat in concatenated files.
         self.times = np.unique(np.array([each for each in stamps if each is not None], np.int64))
         self.is_timed = len(self.times) == self.count
         is_trusted = self.is_timed and stream.container.format.name.startswith(_TIMED_FORMATS)
         self._keyframes = keyframes if is_trusted and keyframes == sorted(keyframes) else []
 
     def frames(self, opened: Callable[[], Opened], indices: Sequence[int]) -> Iterator[Any]:
-        """`indices` never decrease."""
+        """Decodes the frames at non-decreasing `indices`, skipping the others where possible."""
         times, done = self.times[list(indices)].tolist() if self._keyframes else [], 0
         if times:
             with opened() as stream:
@@ -54,7 +57,7 @@ class FrameIndex:
                 yield from _pick(decoded_frames(stream), indices[done:])
 
     def _by_skipping(self, stream: Any, times: Sequence[int]) -> Iterator[Any]:
-        """Ends early at a frame that does not come, or whose keyframe was no whole picture."""
+        """Yields the frames at `times`, stopping at one that is missing or lacks its I-frame."""
         wanted, whole = deque(times), set()
         for frame in decoded_frames(stream, self._needed(stream, times)):
             if frame.pict_type == PictureType.I:
@@ -68,7 +71,7 @@ class FrameIndex:
         return self._keyframes[bisect_right(self._keyframes, time) - 1]
 
     def _needed(self, stream: Any, times: Sequence[int]) -> Iterator[Any]:
-        """The packets from each frame's keyframe up to its own. None stands for a gap."""
+        """Yields the packets from each wanted frame's keyframe to the frame. None marks a gap."""
         by_keyframe = defaultdict(set)
         for time in times:
             by_keyframe[self._keyframe_of(time)].add(time)
@@ -90,7 +93,7 @@ class FrameIndex:
 
 
 def _pick(frames: Iterator[Any], indices: Sequence[int]) -> Iterator[Any]:
-    """A cut or damaged clip has a few more packets than pictures: its last then stands in."""
+    """Picks frames by index. The last one stands in for any that a cut or damaged clip lacks."""
     at, frame, numbered = -1, None, enumerate(frames)
     for index in indices:
         while at < index and (following := next(numbered, None)):
@@ -101,14 +104,15 @@ def _pick(frames: Iterator[Any], indices: Sequence[int]) -> Iterator[Any]:
 
 
 def stated_count(stream: Any) -> int:
+    """The number of frames that the header states, or 0 if it states none."""
     count = int(stream.frames) if stream.frames < _PLACEHOLDER_COUNT else 0
-    if stream.container.format.name == "avi" and stream.guessed_rate:  # it counts ticks
+    if stream.container.format.name == "avi" and stream.guessed_rate:  # AVI counts ticks
         return round(count * min(float(stream.time_base * stream.guessed_rate), 1))
     return count
 
 
 def limited_packets(stream: Any) -> Iterator[Any]:
-    """Yields a video's packets, and refuses it as soon as they are known to be too many."""
+    """Yields a video's packets, and raises as soon as they are known to be too many."""
     # Only an MP4's header lists every frame. Others may state a wrong count.
     listed = stated_count(stream) if stream.container.format.name.startswith("mov") else 0
     for count, packet in enumerate(video_packets(stream), 1):

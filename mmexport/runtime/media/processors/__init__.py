@@ -1,1 +1,1 @@
-"""Turns decoded media into a tower's inputs, with one class for each way to do so."""
+"""Turns decoded media into a tower's inputs, with one processor for each preprocessing method."""

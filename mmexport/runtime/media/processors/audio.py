@@ -115,7 +115,7 @@ def token_seconds(spec: AudioSpec) -> float:
 
 
 def window_angles(spec: AudioSpec) -> Array:
-    """[1, rows, pairs]: every window starts at position 0."""
+    """A window's rotary angles, [1, positions, pairs]. Every window starts at position 0."""
     return RotaryAngles(spec.rotary)(np.arange(window_tokens(spec) * spec.rows_per_token)[None])[
         None
     ]
@@ -123,7 +123,7 @@ def window_angles(spec: AudioSpec) -> Array:
 
 @cache
 def _filters(spec: AudioSpec) -> Array:
-    """[mel bins, frequencies]: triangles of equal area."""
+    """The mel filter bank, [mel bins, frequencies]: triangles of equal area."""
     top = _KNEE_MELS + np.log(spec.sampling_rate / 2 / _KNEE_HZ) / _LOG_HZ_PER_MEL
     mels = np.linspace(0, top, spec.mel_bins + 2)[:, None]
     above_knee = np.exp((mels - _KNEE_MELS) * _LOG_HZ_PER_MEL)
@@ -135,7 +135,7 @@ def _filters(spec: AudioSpec) -> Array:
 
 
 def log_mel(spec: AudioSpec, samples: Array) -> Array:
-    """[mel bins, frames] of one window. It is the waveform that is padded, not the features."""
+    """One window's features, [mel bins, frames]. The waveform is padded, not the features."""
     whole = np.pad(samples, (0, spec.window_samples - len(samples)))
     centred = np.pad(whole, spec.fft_size // 2, mode="reflect")
     frames = np.lib.stride_tricks.sliding_window_view(centred, spec.fft_size)[:: spec.hop][:-1]

@@ -1,4 +1,4 @@
-"""The interface of a processor, and of the items that it plans."""
+"""The base classes of media processors and of the items that they plan, and shared helpers."""
 
 import hashlib
 import math
@@ -31,14 +31,14 @@ class Span:
 
 
 class PlannedMedia(ABC):
-    """An item whose sizes are known, so that limits are checked before any resizing."""
+    """An image, video or recording with its sizes settled, so that limits apply before resizing."""
 
     kind: Kind = "image"
-    grid: Grid  # of its tokens
+    grid: Grid  # tokens along time, height and width
     resized_size: tuple[int, int] = (0, 0)  # width, height
     tile_grid: tuple[int, int] = (0, 0)  # rows and columns, apart from the overview
     frames: int = 0  # of a video
-    seconds_per_step: float = 0  # along a video's first axis
+    seconds_per_step: float = 0  # the duration of one step along a video's time axis
 
     @property
     def tokens(self) -> int:
@@ -46,30 +46,30 @@ class PlannedMedia(ABC):
 
     @property
     def item_tokens(self) -> int:
-        """The rows that the tower gives for each item of a batch. Any past `tokens` are padding."""
+        """The tower's output tokens for each batch item. Any past `tokens` in all are padding."""
         return math.prod(self.grid[1:])
 
     @property
     def axes(self) -> dict[str, int]:
-        """The sizes inside the tower that none of its inputs shows."""
+        """The sizes of the tower's axes that no input's shape shows."""
         return {"tokens": self.item_tokens}
 
     @cached_property
     def digest(self) -> bytes:
-        """Of all that its rows depend on, within one bundle."""
+        """A cache key: the hash of everything that the embeddings depend on, within one bundle."""
         digest = hashlib.sha256(repr((self.kind, self.grid, self.resized_size)).encode())
         for part in self.content():
             digest.update(part)
         return digest.digest()
 
     def content(self) -> Iterator[bytes]:
-        """Overridden where the source is quicker to read than the tower's inputs are to make."""
+        """Yields the bytes to hash. Subclasses use the source media where that is quicker."""
         for inputs in self.tower_batches(1):
             yield from (array.tobytes() for array in inputs.values())
 
     @abstractmethod
     def tower_batches(self, most: int) -> Iterator[TowerInputs]:
-        """Each has up to `most` items, and is made only when it is asked for."""
+        """Yields the tower's inputs lazily, in batches of up to `most` tiles, steps or windows."""
 
 
 class Precomputed(PlannedMedia):
@@ -88,7 +88,7 @@ class Precomputed(PlannedMedia):
 
 
 class Preprocessed(PlannedMedia):
-    """Items of one size that the source's own processor has prepared, as the input `name`."""
+    """Items of one size that transformers' processor has prepared, for the tower input `name`."""
 
     def __init__(
         self, name: str, values: Values, grid: Grid, others: TowerInputs, axes: dict[str, int]
@@ -112,12 +112,12 @@ class Preprocessed(PlannedMedia):
             yield inputs
 
 
-# What to run, and for each of the caller's items its number of tokens and its grid.
+# The media to run, and the token count and grid of each of the caller's items.
 TensorPlan = tuple[list[PlannedMedia], list[tuple[int, Grid]]]
 
 
 class Processor(ABC, Generic[Spec]):
-    """One way to turn one kind of media into tokens. Nothing else looks at the type of its spec."""
+    """Turns one kind of media into tokens. Nothing else looks at the type of its spec."""
 
     shorter_prompt: str  # the advice for a prompt that this media makes too long
     markers: tuple[str, ...] = ()  # tokens that take an embedding, beside the placeholder
@@ -127,7 +127,7 @@ class Processor(ABC, Generic[Spec]):
 
     @abstractmethod
     def plan(self, item: Any, budget: int) -> PlannedMedia:
-        """Settles an item's sizes. One of any length is held to `budget` tokens, or refused."""
+        """Settles an item's sizes. Video and audio are fitted to `budget` tokens, or refused."""
 
     def prompt_text(self, item: PlannedMedia, placeholder: str) -> str:
         """The text that stands for an item in a prompt, with one token for each embedding."""
@@ -138,7 +138,7 @@ class Processor(ABC, Generic[Spec]):
 
     @abstractmethod
     def profile(self, context: int, batch: int) -> Profile:
-        """The tower's shapes. An item with more tokens than `context` never reaches it."""
+        """The tower's shape ranges. No item with more tokens than `context` reaches the tower."""
 
     def describe(self, media: Sequence[PlannedMedia]) -> dict[str, Array]:
         """The tensors that `restore` needs beside saved embeddings, with a row for every item."""
@@ -154,30 +154,30 @@ class Processor(ABC, Generic[Spec]):
 
 
 class TowerProcessor(Processor[Spec]):
-    """The processor of the media that a tower was made for: images, or else audio."""
+    """The processor of a tower's main kind of media: images, or else audio."""
 
     @abstractmethod
     def probe_inputs(self) -> tuple[TowerInputs, dict[str, int]]:
-        """The inputs and the axes' sizes of a made-up item, as small as the tower takes."""
+        """The inputs and axis sizes of a synthetic item, as small as the tower takes."""
 
     @abstractmethod
     def plan_tensor(self, values: Values, grid_thw: Any) -> TensorPlan:
-        """Plans a tensor that the source's own processor has prepared."""
+        """Plans the items in a tensor that transformers' processor has prepared."""
 
 
 class ImageProcessor(TowerProcessor[Spec]):
     shorter_prompt = "lower --max-image-tokens"
     min_tokens = 1  # the lowest limit that `capped` takes
-    splits_images = False  # into items that the tower runs apart, so its memory does not grow
+    splits_images = False  # whether an image's parts run separately, which bounds tower memory
 
     @property
     @abstractmethod
     def max_tokens(self) -> int:
-        """The tokens of the largest image."""
+        """The token count of the largest image."""
 
     @abstractmethod
     def capped(self, tokens: int) -> Spec:
-        """The spec with a limit below `max_tokens`, in the source processor's own settings."""
+        """The spec with an image limit below `max_tokens`, in the source processor's own terms."""
 
     def cap_source(self, image_processor: Any) -> None:
         """Lowers the settings of transformers' image processor to those of this spec."""

@@ -1,4 +1,4 @@
-"""Resizing and normalising an image, to the very values that the source processors give."""
+"""Resizes and normalises images, to exactly the values that the source processors give."""
 
 from functools import cache
 
@@ -9,11 +9,11 @@ from mmexport.runtime.bundle.preprocessing import Pixels
 from mmexport.runtime.utils import Array, in_parallel, shares_of
 
 Size = tuple[int, int]  # width, height
-_STRIP = 256  # rows or columns, which stay in the processor's cache
+_STRIP = 256  # rows or columns resized at a time, few enough to stay in the CPU's cache
 
 
 def resize(image: Image.Image, size: Size, pixels: Pixels) -> Image.Image:
-    """Pillow resizes along the rows and then along the columns, so each pass can be shared out."""
+    """Resizes exactly as Pillow does, splitting its horizontal and vertical passes over threads."""
     if image.size == size:
         return image
     if len(shares_of(2, size[0] * image.height)) == 1 or not _goes_by_rows_first(image.size, size):
@@ -25,7 +25,7 @@ def resize(image: Image.Image, size: Size, pixels: Pixels) -> Image.Image:
 
 
 def _goes_by_rows_first(old: Size, new: Size) -> bool:
-    """In every version of Pillow. The other order rounds differently."""
+    """Whether every Pillow version resizes horizontally first. The order affects the rounding."""
     return old[1] <= 100 * old[0] and old[1] - new[1] <= 2 * max(old[0] - new[0], 0)
 
 
@@ -47,7 +47,7 @@ def _resize_along(image: Image.Image, axis: int, length: int, resample: int) -> 
 
 
 def normalise(image: Image.Image, pixels: Pixels, out: Array | None = None) -> Array:
-    """[3, height, width] fp32, by a table of each channel's 256 possible values."""
+    """An image as normalised fp32 [3, height, width], by a lookup table for each channel."""
     planes = np.empty((3, image.height, image.width), np.float32) if out is None else out
     for plane, band, table in zip(planes, image.split(), _tables(pixels), strict=True):
         table.take(np.asarray(band), out=plane, mode="wrap")  # "raise" would buffer the output
@@ -62,6 +62,6 @@ def _tables(pixels: Pixels) -> Array:
 
 
 def sample_image(size: tuple[int, int] = (512, 512)) -> Image.Image:
-    """Smooth random colour, the same every time."""
+    """An image of smooth random colour, the same every time."""
     colours = np.random.default_rng(0).integers(0, 256, (12, 12, 3), np.uint8)
     return Image.fromarray(colours).resize(size)

@@ -1,4 +1,4 @@
-"""Cuts an image, or one step of a video, into patches at its own resolution."""
+"""Cuts an image or a video step into patches at its own resolution, with angles and windows."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -67,7 +67,7 @@ class PatchProcessor(ImageProcessor[Patches]):
         return profile
 
     def probe_inputs(self) -> tuple[TowerInputs, dict[str, int]]:
-        # Where there are windows, a second one. It must fit the tower's smallest profile.
+        # Span two attention windows where possible, but fit the tower's smallest profile.
         window, edge = self.spec.window, self.spec.token_edge
         columns, rows = (window + 1, 2) if window and window < 6 else (4, 3)
         limits = {"min_pixels": 1, "max_pixels": columns * rows * edge**2}
@@ -106,7 +106,7 @@ class PatchProcessor(ImageProcessor[Patches]):
         return runs, [(math.prod(grid) // merge**2, grid) for grid in grids]
 
     def output_grid(self, item: PlannedMedia) -> Grid:
-        """In patches, as transformers and vLLM count."""
+        """An item's grid in patches, as transformers and vLLM count it."""
         steps, rows, columns = item.grid
         return steps, rows * self.spec.merge_size, columns * self.spec.merge_size
 
@@ -127,7 +127,7 @@ class PatchedImage(PlannedMedia):
 
 
 def token_grid(spec: Patches, width: int, height: int) -> tuple[int, int]:
-    """Rows and columns of tokens: the nearest to the image's size whose area is in bounds."""
+    """The token rows and columns nearest to an image's size, within the spec's area limits."""
     if max(width, height) / min(width, height) > MAX_ASPECT_RATIO:
         raise MMExportError(
             f"an image is {width} x {height}, and this model takes aspect ratios up to "
@@ -145,7 +145,7 @@ def token_grid(spec: Patches, width: int, height: int) -> tuple[int, int]:
 
 
 def token_bound(spec: Patches) -> int:
-    """An upper bound for `token_grid`, whose rounding lets a thin image pass `max_pixels`."""
+    """An upper bound on an image's tokens. Rounding lets a thin image exceed `max_pixels`."""
     fewest, most = (area / spec.token_edge**2 for area in (spec.min_pixels, spec.max_pixels))
     one_row = math.sqrt(most * MAX_ASPECT_RATIO)
     grown = (math.sqrt(fewest * MAX_ASPECT_RATIO) + 1) * (math.sqrt(fewest / MAX_ASPECT_RATIO) + 1)
@@ -153,14 +153,17 @@ def token_bound(spec: Patches) -> int:
 
 
 def max_windows(tokens: int, window: int) -> int:
-    """An upper bound. The thinnest grid has the most; rounding can double its aspect ratio."""
+    """An upper bound on the attention windows of an image with so many tokens.
+
+    The thinnest grid has the most, and rounding can double its aspect ratio.
+    """
     rows_and_columns = min(2 * math.sqrt(tokens * MAX_ASPECT_RATIO), tokens) + 1
     padding = window - 1
     return math.ceil((tokens + padding * rows_and_columns + padding**2) / window**2)
 
 
 def patch_inputs(spec: Patches, frames: Sequence[Image.Image]) -> TowerInputs:
-    """One item from resized frames. The last fills any that a patch still lacks."""
+    """One item's tower inputs, from resized frames. The last frame repeats to fill a patch."""
     merge, patch = spec.merge_size, spec.patch_size
     columns, rows = (side // spec.token_edge for side in frames[0].size)
     # The patches of one token are consecutive.
@@ -184,7 +187,7 @@ def patch_inputs(spec: Patches, frames: Sequence[Image.Image]) -> TowerInputs:
 
 
 def grid_inputs(spec: Patches, rows: int, columns: int) -> TowerInputs:
-    """All of an item's inputs that follow from its grid of tokens."""
+    """The tower inputs that depend only on the token grid: rotary angles and attention windows."""
     merge = spec.merge_size
     cells = np.indices((rows * merge, columns * merge)).reshape(2, rows, merge, columns, merge)
     positions = cells.transpose(0, 1, 3, 2, 4).reshape(2, -1)
@@ -193,7 +196,7 @@ def grid_inputs(spec: Patches, rows: int, columns: int) -> TowerInputs:
 
 
 def window_inputs(rows: int, columns: int, window: int, patches_per_token: int) -> TowerInputs:
-    """Windows start at the top left. Those at the far edges are padded to the full size."""
+    """Groups patches into attention windows from the top left, padding those at the far edges."""
     down, across = math.ceil(rows / window), math.ceil(columns / window)
     padded = np.full((down * window, across * window, patches_per_token), -1, np.int32)
     count = rows * columns * patches_per_token

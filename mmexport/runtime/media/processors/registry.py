@@ -1,4 +1,4 @@
-"""Finds each media spec's processor, and takes a conversation's media to the right ones."""
+"""Chooses a processor for each media spec, and plans a conversation's media with them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -28,7 +28,7 @@ from mmexport.runtime.utils import Array
 
 Media = Image.Image | Video | Recording | Embedded
 
-# By the `kind` of a spec.
+# Keyed by a spec's `kind`.
 IMAGE_PROCESSORS: dict[str, type[ImageProcessor[Any]]] = {
     "tiles": TileProcessor,
     "patches": PatchProcessor,
@@ -37,9 +37,9 @@ IMAGE_PROCESSORS: dict[str, type[ImageProcessor[Any]]] = {
 VIDEO_PROCESSORS = {"patches": VideoProcessor}
 AUDIO_PROCESSORS: dict[str, type[TowerProcessor[Any]]] = {"windows": AudioProcessor}
 
-# Of the context, what videos leave free for text and the answer.
+# The share of the context that videos leave free for text and the answer.
 TEXT_SHARE = 1 / 8
-# What each video gets however large the images beside it. The prompt may then be refused.
+# Each video's least share, however large the other media. The prompt may then be refused.
 LEAST_VIDEO_SHARE = 1 / 16
 
 
@@ -60,7 +60,7 @@ class Processors:
         return processor
 
     def plan(self, items: Sequence[Media], width: int, context: int) -> list[PlannedMedia]:
-        """`width` is that of the decoder's embeddings, and `context` the most tokens it holds."""
+        """Settles every item's sizes. `width` is the embedding width, `context` is in tokens."""
         check_kinds(self._specs, items)
         planned: dict[int, PlannedMedia] = {}
         for index, item in enumerate(items):
@@ -68,7 +68,7 @@ class Processors:
                 planned[index] = self._restore(item, width)
             elif not isinstance(item, Video):
                 planned[index] = self.by_kind[kind_of(item)].plan(item, context)
-        # Videos can be made to fit, so they share what the others leave.
+        # Videos can shrink to fit, so they share the tokens that the other media leave.
         room = int(context * (1 - TEXT_SHARE)) - sum(each.tokens for each in planned.values())
         videos = [index for index in range(len(items)) if index not in planned]
         for index in videos:
@@ -77,7 +77,7 @@ class Processors:
         return [planned[index] for index in range(len(items))]
 
     def profile(self, context: int, batch: int) -> Profile:
-        """The tower's shapes, for all kinds of media together."""
+        """The tower's shape ranges, covering all kinds of media."""
         profiles = [each.profile(context, batch) for each in self.by_kind.values()]
         return {axis: Range.covering([p[axis] for p in profiles]) for axis in profiles[0]}
 

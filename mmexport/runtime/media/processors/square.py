@@ -1,4 +1,4 @@
-"""Stretching an image to a tower's one size."""
+"""Stretches an image to a tower's one fixed size."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -53,7 +53,7 @@ class SquareProcessor(ImageProcessor[Square]):
         return {"items": Range.up_to(1, batch, batch)} | axes
 
     def probe_inputs(self) -> tuple[TowerInputs, dict[str, int]]:
-        """Only the top band, since a whole image takes minutes on a CPU."""
+        """Probes with the top band of an image only, since a whole one takes minutes on a CPU."""
         inputs = next(SquareImage(self.spec, sample_image()).tower_batches(1))
         return {"pixels": inputs["pixels"][:, :, :1]}, self.spec.axes_of(1)
 

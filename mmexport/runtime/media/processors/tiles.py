@@ -1,4 +1,4 @@
-"""Cutting an image into a tower's fixed-size tiles."""
+"""Cuts an image into a tower's fixed-size tiles, followed by an overview tile."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -125,7 +125,7 @@ class TiledImage(PlannedMedia):
             yield {"pixels": self._normalised(tiles[first:][:most])}
 
     def _normalised(self, tiles: list[tuple[Image.Image, int, int]]) -> Array:
-        """Each tile is given by its image, and its left and top edges there."""
+        """Crops and normalises a batch of tiles, each given as (image, left, top)."""
         side = self._spec.tile_size
         batch = np.empty((len(tiles), 3, side, side), np.float32)
 

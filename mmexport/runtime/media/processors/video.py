@@ -1,4 +1,4 @@
-"""Choosing a video's frames and their size. Each step of a few frames is one tower item."""
+"""Chooses a video's frames and their size. Each step of a few frames is one tower item."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -22,9 +22,9 @@ from mmexport.runtime.media.processors.image_ops import resize
 from mmexport.runtime.media.processors.patches import PatchProcessor, patch_inputs, token_grid
 from mmexport.runtime.utils import Array
 
-# To fit the context, frames shrink to this many tokens, and beyond that fewer are taken...
+# To fit the context, a step shrinks to this many tokens. Beyond that, fewer frames are taken.
 LEGIBLE_TOKENS = 128
-# ...unless the user chose them. Below this, the prompt is left to be refused.
+# If the user chose the frames, a step shrinks down to this. Beyond that, the prompt is refused.
 LEAST_TOKENS = 16
 
 
@@ -68,7 +68,7 @@ class PatchedVideo(PlannedMedia):
     kind = "video"
 
     def __init__(self, spec: VideoSpec, video: Video, budget: int) -> None:
-        """`budget` is the number of tokens that it should fit."""
+        """Chooses frames and a size that fit `budget` tokens, if possible."""
         self._spec, self._video = spec, video
         self._indices = frame_indices(spec, video, _most_frames(spec, video, budget))
         frames, per_step = len(self._indices) * spec.repeats, spec.frames.frames_per_patch
@@ -113,7 +113,7 @@ def frame_indices(spec: VideoSpec, video: Video, most: int) -> list[int]:
     if fps:
         wanted = int(min(max(total / video.rate * fps, spec.min_frames), count))
         count = wanted - wanted % spec.frames.frames_per_patch or wanted
-    # Through fp32, as the source processor does it.
+    # Rounded through fp32, as in the source processor.
     starts = (np.arange(count) * (total / count)).astype(np.float32)
     return [int(start) for start in starts]
 

@@ -1,4 +1,4 @@
-"""`mmexport serve`: the routes, their metrics, and running them."""
+"""`mmexport serve`: the HTTP routes, their Prometheus metrics, and the server that runs them."""
 
 import asyncio
 import logging
@@ -117,7 +117,7 @@ async def _gone(request: Request, _: Exception) -> Response:
 
 
 def reserve(host: str, port: int) -> socket.socket:
-    """Before the model is loaded. Connections are refused until `serve` listens."""
+    """Binds the port before the model loads. Connections are refused until `serve` listens."""
     server = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
     server.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     server.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -132,10 +132,10 @@ def reserve(host: str, port: int) -> socket.socket:
 
 
 def serve(app: FastAPI, server: socket.socket) -> None:
-    """Returns once SIGTERM or Ctrl-C has come, and the open requests have been answered."""
+    """Serves until SIGTERM or Ctrl-C, and returns once the open requests are answered."""
     host, port, *_ = server.getsockname()
     runner = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off", ws="none"))
-    for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises it again when it is done
+    for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn re-raises the signal as it exits
         signal.signal(number, lambda *_: setattr(runner, "should_exit", True))
     server.listen()
     logger.info("serving on http://%s:%s", f"[{host}]" if ":" in host else host, port)

@@ -17,7 +17,7 @@ from mmexport.runtime.serving.openai.http import Event, Reply, json_response
 from mmexport.runtime.serving.service import Service
 
 FORMATS = ("json", "text", "verbose_json", "srt", "vtt")
-_HINTS = ("language", "prompt", "chunking_strategy")  # the models take none
+_HINTS = ("language", "prompt", "chunking_strategy")  # ignored: the models take no hints
 
 
 async def transcribe(service: Service, translates: bool, request: Request) -> Response:
@@ -58,7 +58,7 @@ async def _read_form(request: Request) -> tuple[bytes, dict[str, Any]]:
             raise MMExportError("this model gives no times for words, only for segments")
         fields: dict[str, Any] = {}
         for name, value in form.multi_items():
-            name, bracket, key = name.removesuffix("]").partition("[")  # a list's or an object's
+            name, bracket, key = name.removesuffix("]").partition("[")  # name[] or name[key]
             if value and name not in ("file", "timestamp_granularities"):
                 fields[name] = _extended(fields.get(name), key, value) if bracket else value
         return await file.read(), fields
@@ -71,7 +71,7 @@ def _extended(earlier: object, key: str, value: object) -> object:
 
 
 def _summary(result: Result) -> dict[str, Any]:
-    """OpenAI's has no field that would show a cut-off."""
+    """OpenAI's transcription object, plus `finish_reason`, without which a cut-off is hidden."""
     tokens = result.prompt_tokens, len(result.token_ids)
     usage = dict(zip(("input_tokens", "output_tokens"), tokens, strict=True))
     return {

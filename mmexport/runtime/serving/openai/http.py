@@ -1,4 +1,4 @@
-"""What every route shares: the key and size checks, error bodies, and streamed replies."""
+"""What every route shares: API key and body size checks, error bodies, and streamed replies."""
 
 import asyncio
 import hmac
@@ -18,7 +18,7 @@ from mmexport.runtime.executor.admission import Ticket
 from mmexport.runtime.result import Answer, Delta, Result
 from mmexport.runtime.serving.service import Service, outcome_of
 
-STALL_SECONDS = 30  # within a body. A client that stalls for good would keep us from exiting.
+STALL_SECONDS = 30  # the longest pause in a body, or a stalled client would block shutdown
 _STATUSES = {"invalid": 400, "rejected": 429, "cancelled": 499, "failed": 500}
 _CODES = {401: "invalid_api_key", 413: "request_too_large", 429: "queue_full"}
 
@@ -29,12 +29,12 @@ _watchers: set[asyncio.Task[None]] = set()  # asyncio keeps only weak references
 def json_response(
     content: object, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
-    """In ASCII, since an error may quote half of a surrogate pair."""
+    """A JSON response, escaped to ASCII since an error may quote half of a surrogate pair."""
     return Response(json.dumps(content), status, headers, "application/json")
 
 
 def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:
-    """Its status, and its body as OpenAI's."""
+    """An error's HTTP status, and its body in OpenAI's format."""
     if isinstance(error, HTTPException):
         status, message = error.status_code, error.detail
     else:
@@ -52,6 +52,8 @@ async def refuse(_: Request | None, error: Exception) -> Response:
 
 
 class Guards:
+    """ASGI middleware that checks the API key, and refuses a body that is too large or stalls."""
+
     def __init__(self, app: ASGIApp, api_key: str | None, max_body: int) -> None:
         self._app, self._api_key, self._max_body = app, api_key, max_body
 
@@ -63,7 +65,7 @@ class Guards:
         async def counted() -> Message:
             nonlocal received, is_whole
             try:
-                # Afterwards, this only waits for the client to leave.
+                # No timeout once the body is complete: this then only waits for a disconnect.
                 message = await asyncio.wait_for(receive(), None if is_whole else STALL_SECONDS)
             except asyncio.TimeoutError:
                 raise HTTPException(408, f"nothing came for {STALL_SECONDS} s") from None
@@ -97,7 +99,7 @@ class Guards:
 
 
 class Reply:
-    """Make it once the request's body has been read. The answer stops if the client leaves."""
+    """Runs one request, cancelled if the client leaves. Create it only after reading the body."""
 
     def __init__(
         self, service: Service, request: Request, ask: Callable[[Ticket], Answer], streams: bool
@@ -117,13 +119,13 @@ class Reply:
         watcher.add_done_callback(_watchers.discard)
 
     async def result(self) -> Result:
-        """Of one that does not stream."""
+        """Waits for the result of a reply that does not stream."""
         result = await self._next()
         assert isinstance(result, Result)
         return result
 
     async def stream(self, payloads_of: Callable[[Event], list[object]]) -> Response:
-        """The status waits for the first token, so that a bad request gets an error's."""
+        """Streams events. Headers wait for the first token, so a bad request gets its status."""
 
         async def lines(event: Event) -> AsyncIterator[str]:
             try:

@@ -1,4 +1,4 @@
-"""The class that Triton's Python backend loads."""
+"""The model class that Triton's Python backend loads, with its metrics and logging."""
 
 import json
 import logging
@@ -31,14 +31,14 @@ from mmexport.runtime.serving.triton.native_tower import NativeTower
 from mmexport.runtime.serving.triton.protocol import Arrays, answer
 from mmexport.runtime.serving.triton.schema import BUNDLE, CONTENTS_FILE, TOWER_SUFFIX, Contents
 
-WATCH_SECONDS = 0.02  # Triton must be asked whether a request was cancelled
+WATCH_SECONDS = 0.02  # the polling interval: Triton must be asked whether a request was cancelled
 _CODES = {"invalid": "INVALID_ARG", "rejected": "UNAVAILABLE", "cancelled": "CANCELLED"}
 
 
 class TritonMetrics:
     def __init__(self, labels: Mapping[str, str]) -> None:
         kinds = triton.MetricFamily
-        self._families: list[Any] = []  # which must outlive their metrics
+        self._families: list[Any] = []  # families must outlive their metrics
         # Triton drops the GIL to update a metric, and two updates at once crash the whole server.
         self._updating = threading.Lock()
 
@@ -97,7 +97,7 @@ def _load(folder: Path, args: Mapping[str, str]) -> Executor:
 
 
 class BundleModel:
-    """`execute` returns at once, and each request is answered from a thread of its own."""
+    """A bundle as a decoupled Triton model: `execute` starts a thread for each request."""
 
     folder: Path
 
@@ -176,7 +176,7 @@ def _send(sender: Any, flags: int, content: Arrays | MMExportError) -> None:
 
 
 def _keeps_arrays_whole() -> bool:
-    """Older servers misread numpy 2's arrays, and say nothing."""
+    """Whether Triton reads numpy 2's arrays correctly. Older servers silently misread them."""
     values = np.array([1.5, 2.5], np.float32)
     theirs = triton.Tensor.from_dlpack("test", triton.Tensor("test", values).to_dlpack())
     return bool(np.array_equal(theirs.as_numpy(), values))

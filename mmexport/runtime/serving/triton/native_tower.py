@@ -1,4 +1,4 @@
-"""A tower that is another model of the same Triton server."""
+"""Runs the tower by calling another model on the same Triton server."""
 
 import ctypes
 import threading
@@ -53,16 +53,16 @@ class _Call(Session, ExecutionContext):
 
 
 def _sent(name: str, tensor: Tensor) -> Any:
-    if tensor.dtype.name == "bfloat16":  # which Triton takes from no numpy array
+    if tensor.dtype.name == "bfloat16":  # Triton cannot take bfloat16 from a numpy array
         capsule = DLPackTensor(tensor).__dlpack__()
-        # Triton renames it in a way that numpy's destructor does not know, and then frees it.
+        # Triton renames the capsule in a way that numpy's destructor does not know, then frees it.
         ctypes.pythonapi.PyCapsule_SetDestructor(ctypes.py_object(capsule), None)
         return triton.Tensor.from_dlpack(name, capsule)
     return triton.Tensor(name, host_view(tensor))
 
 
 class NativeTower(Backend):
-    """Each caller gets a runner of its own, so that Triton can batch their calls."""
+    """A backend that calls the tower's model. Callers get a runner each, so Triton can batch."""
 
     memory = HOST
 
@@ -79,7 +79,7 @@ class NativeTower(Backend):
         return _Call(stage, self._model, self._version)
 
     def runner(self) -> TowerRunner:
-        """The first replays the probe, since Triton allows no call while a model loads."""
+        """A new runner. The first replays the probe: Triton allows no calls while a model loads."""
         tower = self._bundle.manifest.tower
         runner = ComponentRunner(self._bundle, tower, [self])
         with self._proving:

@@ -1,4 +1,4 @@
-"""One Triton request's tensors, as a question and as the responses to it."""
+"""Turns a Triton request's input tensors into a conversation, and the answer into responses."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -30,7 +30,10 @@ def answer(
     send: Callable[[Arrays], None],
     ticket: Ticket,
 ) -> Arrays:
-    """`send` is given all but the last response. `parameters` is the request's own JSON."""
+    """Answers one request: returns the last response, and passes any earlier ones to `send`.
+
+    `parameters` is the JSON of the request's own parameters.
+    """
     model = service.model
     if model.manifest.gives_states:
         states = model.encode(_conversation(inputs), ticket)

@@ -1,4 +1,4 @@
-"""A Triton model's files, parameters, inputs and outputs. It imports no Triton module."""
+"""The names of a Triton model's files, inputs and outputs. Imports no Triton module."""
 
 from typing import NamedTuple
 
@@ -8,11 +8,13 @@ from mmexport.runtime.bundle.preprocessing import KINDS
 from mmexport.runtime.enums import Target
 
 BUNDLE, CONTENTS_FILE = "bundle", "contents.json"
-TOWER_SUFFIX = "_tower"  # of the model that is a native tower
+TOWER_SUFFIX = "_tower"  # ends the name of a native tower's Triton model
 
 
 class Contents(Record):
-    native_tower: Target | None = None  # what the tower's model was made from
+    """The schema of `contents.json`: what an exported Triton model needs in order to run."""
+
+    native_tower: Target | None = None  # the target that the tower's Triton model was made from
     requirements: tuple[str, ...]  # for pip
     tensorrt: str | None = None  # the version that built its `tensorrt` engines
     uses_gpu: bool
@@ -28,7 +30,7 @@ PROMPT_INPUTS = [
     *(TritonPort(name, "STRING", (1,)) for name in ("text_input", "messages")),
     *(TritonPort(kind, "STRING", (-1,)) for kind in KINDS),
 ]
-# Each is given if the request sets `return_NAME`.
+# Each is returned if the request sets `return_NAME`.
 EXTRA_OUTPUTS = [
     TritonPort("finish_reason", "STRING", (-1,)),
     TritonPort("cumulative_logprob", "FP32", (-1,)),
@@ -41,7 +43,7 @@ STATES = ("query_states", "direct_states", "final_hidden_states")
 
 
 def ports_of(manifest: Manifest) -> tuple[list[TritonPort], list[TritonPort]]:
-    """Inputs, which are all optional, and outputs."""
+    """The Triton model's inputs, which are all optional, and its outputs."""
     if manifest.gives_states:
         return PROMPT_INPUTS, [TritonPort(name, "FP32", (-1, -1)) for name in STATES]
     settings = [TritonPort("sampling_parameters", "STRING", (1,))]
