@@ -1,4 +1,4 @@
-"""The cache folder, which keeps engines, probe results and file digests between runs."""
+"""The cache folder, which keeps engines, kernels, probe results and file digests across runs."""
 
 import hashlib
 import logging
@@ -20,7 +20,7 @@ def own_cache_root() -> Path:
 
 
 def engine_cache_root() -> Path | None:
-    """None if it is turned off."""
+    """The folder of cached engines and of every `DiskCacheEntry`, or None if caching is off."""
     if not env_flag("TRT_CACHE_ENABLED", default=True):
         return None
     chosen = os.environ.get("TRT_CACHE_PATH")
@@ -28,14 +28,14 @@ def engine_cache_root() -> Path | None:
 
 
 class DiskCacheEntry:
-    """Bytes that only save time, so a cache that is off or cannot be written is no error."""
+    """One cached file. It only saves time, so a disabled or unwritable cache is no error."""
 
     def __init__(self, kind: str, *parts: object) -> None:
         root = engine_cache_root()
         self._path = root and root / kind / key_of(*parts)
 
     def read(self) -> bytes:
-        """Empty if there are none."""
+        """The cached bytes, which are empty on a miss."""
         try:
             return self._path.read_bytes() if self._path else b""
         except OSError:
@@ -52,7 +52,7 @@ class DiskCacheEntry:
 
 
 def digest_of(path: Path, afresh: bool = False) -> str:
-    """Reads a large file only once for as long as it is unchanged."""
+    """A file's SHA-256. Unless `afresh`, a large file is hashed again only after it changes."""
     if path.stat().st_size <= _BLOCK:
         return hashlib.sha256(path.read_bytes()).hexdigest()
     if afresh:
@@ -62,11 +62,14 @@ def digest_of(path: Path, afresh: bool = False) -> str:
 
 
 def matches_digest(path: Path, digest: str) -> bool:
-    """A good copy over a damaged one may keep its inode, size and time."""
+    """Whether a file has this digest.
+
+    A mismatch is hashed again: a good copy over a damaged file may keep its inode, size and time.
+    """
     return path.is_file() and (digest_of(path) == digest or digest_of(path, afresh=True) == digest)
 
 
-@lru_cache  # or with the cache folder turned off, a load would hash its weights several times
+@lru_cache  # with the disk cache off, a load would otherwise hash its weights several times
 def _remembered(path: Path, stamp: tuple[int, ...]) -> str:
     known = DiskCacheEntry("digests", stamp).read()
     return known.decode() if len(known) == 2 * hashlib.sha256().digest_size else _read(path)

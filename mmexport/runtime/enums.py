@@ -1,4 +1,4 @@
-"""The targets and precisions that a bundle can be built for."""
+"""The choices that a bundle is built with: target, precision, lowering and quantisation."""
 
 from enum import Enum
 
@@ -9,7 +9,7 @@ class Choice(str, Enum):
 
 
 class Target(Choice):
-    """Listed fastest first."""
+    """The library and device that a graph is lowered for, listed fastest first."""
 
     TENSORRT = "tensorrt"
     TENSORRT_RTX = "tensorrt-rtx"
@@ -28,12 +28,12 @@ class Precision(Choice):
 
     @property
     def dtype(self) -> str:
-        """The name that numpy and torch share."""
+        """The dtype's name in both numpy and torch."""
         return {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}[self.value]
 
 
 class Lowering(Choice):
-    """A target's own fused ops, or the plain ones that TensorRT 10 parses."""
+    """Which ops a graph uses: its target's fused ops, or plain ops that TensorRT 10 parses."""
 
     NATIVE = "native"
     PRIMITIVE = "primitive"
@@ -50,4 +50,5 @@ class Scheme(Choice):
 
     @property
     def rounds_inputs(self) -> bool:
+        """Whether the graph quantises activations as well as weights."""
         return self in (Scheme.W8A8, Scheme.FP8)

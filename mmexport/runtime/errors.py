@@ -1,4 +1,4 @@
-"""The one exception that users are meant to see."""
+"""The exceptions that users are meant to see, and helpers that word their messages."""
 
 import shlex
 import sys
@@ -13,11 +13,11 @@ class MMExportError(Exception):
 
 
 class ShortageError(MMExportError):
-    """Of memory or disk, which says nothing against the work that a build has done so far."""
+    """Memory or disk ran short. The work that a build has done so far is still valid."""
 
 
 class QueueFullError(MMExportError):
-    """The same request may succeed later."""
+    """The request queue is full. The same request may succeed later."""
 
 
 class CancelledError(MMExportError):
@@ -30,7 +30,10 @@ class ModelFault(MMExportError):
 
 
 def as_fault(error: BaseException) -> Exception:
-    """A panic in a Rust library is no `Exception`, and would otherwise end its thread."""
+    """Turn a plain `MMExportError` or a non-`Exception` into a `ModelFault`.
+
+    A panic in a Rust library is not an `Exception`, and would otherwise end its thread.
+    """
     if isinstance(error, Exception) and type(error) is not MMExportError:
         return error
     fault = ModelFault(str(error))
@@ -39,12 +42,12 @@ def as_fault(error: BaseException) -> Exception:
 
 
 def install_hint(extra: str) -> str:
-    """pip finds mmexport installed already, and adds only what the extra needs."""
+    """Advice to install an extra. pip keeps the installed mmexport and adds what is missing."""
     return f"run {shlex.join([sys.executable, '-m', 'pip', 'install', f'mmexport[{extra}]'])}"
 
 
 def first_problem(error: "ValidationError") -> str:
-    """One line from pydantic's multi-line report."""
+    """The first problem in pydantic's multi-line report, as one line."""
     problem = error.errors()[0]
     field = ".".join(str(part) for part in problem["loc"])
     if not field:

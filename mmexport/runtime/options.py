@@ -7,19 +7,19 @@ from mmexport.runtime.errors import MMExportError, first_problem
 
 
 class LoadOptions(Record):
-    """The fields are `Pipeline`'s keywords, and the parameters of a Triton model's config."""
+    """How to load a bundle. The fields are `Pipeline`'s keywords and Triton's parameters."""
 
     target: str | None = None  # for a component whose own backend is not named
     tower_backend: str | None = None
     decoder_backend: str | None = None
     devices: tuple[int, ...] | None = None  # by default, the bundle's
-    max_queue: NonNegativeInt = 256  # beyond those that are decoded together
-    prefix_cache: ByteSize = ByteSize(256 * 10**6)  # beside the KV cache
-    tower_cache: ByteSize = ByteSize(256 * 10**6)  # on the host
+    max_queue: NonNegativeInt = 256  # requests that may wait, beyond a full batch
+    prefix_cache: ByteSize = ByteSize(256 * 10**6)  # in the same memory as the KV cache
+    tower_cache: ByteSize = ByteSize(256 * 10**6)  # in host memory
 
     @classmethod
     def of(cls, **given: object) -> "LoadOptions":
-        """Checks a user's values. None is the default, and a size is bytes or text such as 1GB."""
+        """Validate a user's options. None means the default; a size is bytes or text like 1GB."""
         if (devices := given.get("devices")) is not None:
             check_device_list(devices, f"devices is {devices!r}", "[0, 1]")
         try:
@@ -32,7 +32,7 @@ class LoadOptions(Record):
         return options
 
     def without_caches(self) -> "LoadOptions":
-        """For a process that answers one request, or that times the same one again and again."""
+        """A copy with both caches off, for a single request or for timing a repeated one."""
         return self.model_copy(update={"prefix_cache": 0, "tower_cache": 0})
 
 
@@ -47,7 +47,7 @@ def check_device_list(devices: object, given: str, example: str) -> None:
 
 
 def parse_devices(text: str | None) -> list[int] | None:
-    """Reads a list such as `0,1`."""
+    """Parse a `--devices` list such as `0,1`."""
     if text is None:
         return None
     numbers = [int(word) if word.strip().isdecimal() else -1 for word in text.split(",")]

@@ -1,4 +1,4 @@
-"""The public way to run a bundle."""
+"""`Pipeline`: the public Python interface for running a bundle."""
 
 import os
 from collections.abc import Generator, Sequence
@@ -18,7 +18,7 @@ __all__ = ["Logprob", "Pipeline", "Result", "Segment"]
 
 
 class Pipeline:
-    """Answers chat messages with a bundle. Threads may share one."""
+    """Answers chat messages with a bundle. Thread-safe."""
 
     def __init__(
         self,
@@ -58,13 +58,13 @@ class Pipeline:
     def generate(
         self, messages: Messages, *, template: str | None = None, **settings: Unpack[Settings]
     ) -> Result:
-        """The whole answer."""
+        """Answer the messages, and return when the answer is complete."""
         return finish(self._answer(messages, settings, template))
 
     def stream(
         self, messages: Messages, *, template: str | None = None, **settings: Unpack[Settings]
     ) -> Generator[str, None, object]:
-        """The answer in pieces of whole characters. Closing the generator stops the work."""
+        """Yield the answer in pieces of whole characters. Closing the generator cancels it."""
         return _texts_of(self._answer(messages, settings, template))
 
     def transcribe(
@@ -75,12 +75,12 @@ class Pipeline:
         sampling_rate: int | None = None,
         **settings: Unpack[Settings],
     ) -> Result:
-        """A recording, however long. The result's `segments` give each piece and its times."""
+        """Transcribe a recording of any length. The result's `segments` are its timed pieces."""
         part = {"type": "audio", "audio": audio, "sampling_rate": sampling_rate}
         return finish(self._answer(single_question(None, [part]), settings, None, translate_to))
 
     def encode(self, messages: Messages) -> dict[str, Array]:
-        """The tower's rows for the messages' media and, where a model gives them, its states."""
+        """The embeddings of the messages' media, and hidden states if the model gives them."""
         return self._executor.encode(read_messages(messages))
 
     def _answer(

@@ -1,4 +1,4 @@
-"""What a finished answer holds. `docs/python.md` describes the fields."""
+"""Generation results, whole and streamed. `docs/python.md` describes the fields."""
 
 from collections.abc import Callable, Generator
 from contextlib import closing
@@ -48,17 +48,18 @@ class Result:
 
 
 class Delta(NamedTuple):
-    """One new token, and the text that has become certain with it, which may be none."""
+    """One streamed token, with the text that became final with it, which may be empty."""
 
     text: str
     logprob: Logprob | None
-    prompt_tokens: int  # of the request that it belongs to
+    prompt_tokens: int  # the length of its request's prompt
 
 
 Answer = Generator[Delta, None, Result]
 
 
 def finish(answer: Answer, on_delta: Callable[[Delta], object] | None = None) -> Result:
+    """Run an answer to its end and return the result, passing each token to `on_delta`."""
     with closing(answer):
         while True:
             try:

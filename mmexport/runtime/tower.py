@@ -24,13 +24,13 @@ from mmexport.runtime.media.processors.registry import Processors
 from mmexport.runtime.options import LoadOptions
 from mmexport.runtime.utils import Array
 
-_PER_ITEM = ("pixels", "angles")  # any other input follows from the size alone
+_PER_ITEM = ("pixels", "angles")  # the tower's other inputs depend only on the image size
 
 __all__ = ["Tower", "TowerOutput"]
 
 
 class ImageBatch(PlannedMedia):
-    """Its rows are those of each image in turn."""
+    """Images of one size that run as a batch. Their embeddings follow one another."""
 
     def __init__(self, images: Sequence[PlannedMedia]) -> None:
         self._images = images
@@ -48,7 +48,7 @@ class ImageBatch(PlannedMedia):
 
 
 def batched(media: Sequence[PlannedMedia]) -> tuple[list[PlannedMedia], list[int]]:
-    """What to run, and the indices in `media` in the order that their rows will then have."""
+    """Batch images of equal size. Returns what to run, and `media`'s indices in that order."""
     groups: dict[object, list[int]] = {}
     for index, item in enumerate(media):
         is_single = item.kind == "image" and item.grid[0] == 1
@@ -62,14 +62,14 @@ def batched(media: Sequence[PlannedMedia]) -> tuple[list[PlannedMedia], list[int
 
 @dataclass(frozen=True)
 class TowerOutput:
-    """One item's. `docs/tower.md` describes the fields."""
+    """One media item's embeddings and grid. `docs/tower.md` describes the fields."""
 
     rows: Array | DLPackTensor
     grid: Grid
 
 
 class Tower:
-    """A bundle's tower and projector. Threads may share one."""
+    """A bundle's vision or audio encoder and its projector. Thread-safe."""
 
     def __init__(
         self,
@@ -79,7 +79,7 @@ class Tower:
         device: int | None = None,
     ) -> None:
         opened = Bundle.open(bundle)
-        opened = opened.on_devices(opened.manifest.devices[:1])  # that of the caller's stream
+        opened = opened.on_devices(opened.manifest.devices[:1])  # a caller's stream has one GPU
         options = LoadOptions.of(
             tower_backend=backend, devices=None if device is None else [device]
         )
@@ -91,13 +91,13 @@ class Tower:
 
     @property
     def backend(self) -> str:
-        """The target that is running."""
+        """The target that runs the tower."""
         return str(self._target)
 
     def __call__(
         self, inputs: Any, grid_thw: Any = None, *, stream: Any = None
     ) -> list[TowerOutput]:
-        """`inputs` is a list of media, or one tensor that the source's processor has prepared."""
+        """Encode a list of media, or one tensor from the source model's own processor."""
         is_tensor = hasattr(inputs, "__dlpack__") and getattr(inputs, "dtype", None) != np.uint8
         if is_tensor:
             return self._encode_tensor(inputs, grid_thw, stream)
@@ -131,7 +131,7 @@ class Tower:
                     raise MMExportError(
                         f"inputs[{index}] is not {' or '.join(manifest.media.kinds)}"
                     )
-                # One at a time: the limits on a conversation do not apply.
+                # Items are planned one at a time, so that a conversation's limits do not apply.
                 context = manifest.limits.max_context
                 media += self._processors.plan([item], manifest.row_width, context)
         return media

@@ -23,8 +23,8 @@ _BOOLEAN = TypeAdapter(bool)
 
 Part = TypeVar("Part")
 Value = TypeVar("Value")
-MOST_THREADS = 8  # beyond these, memory is what they wait for
-LEAST_PIXELS = 1 << 18  # that are worth a thread
+MOST_THREADS = 8  # more threads would only wait for memory
+LEAST_PIXELS = 1 << 18  # the fewest pixels that are worth a thread
 
 Array = NDArray[Any]
 
@@ -38,12 +38,12 @@ def env_flag(name: str, default: bool = False) -> bool:
 
 
 def even_runs(weights: Sequence[int], count: int) -> list[range]:
-    """`count` runs, none empty. The heaviest is as light as it can be."""
+    """Split `weights` into `count` non-empty index ranges, minimising the largest sum."""
     totals = [0, *accumulate(weights)]
 
     @cache
     def best(start: int, runs: int) -> tuple[list[int], list[range]]:
-        """The runs' weights, heaviest first, and the runs."""
+        """The best split from `start` on: its sums, largest first, and its ranges."""
         if runs == 1:
             return [totals[-1] - totals[start]], [range(start, len(weights))]
         options = []
@@ -61,12 +61,12 @@ def usable_cores() -> int:
 
 
 def compute_threads() -> int:
-    """Matmuls gain nothing from a core's second thread."""
+    """The thread count for matmuls, which gain nothing from hyper-threading."""
     return min(usable_cores(), psutil.cpu_count(logical=False) or usable_cores())
 
 
 def shares_of(count: int, pixels: int) -> list[range]:
-    """`count` rows or columns that have so many pixels in all, cut into one run for each thread."""
+    """Split `count` rows, columns or tiles, of `pixels` in all, into one range per thread."""
     threads = max(min(usable_cores(), MOST_THREADS, pixels // LEAST_PIXELS, count), 1)
     return [range(count * n // threads, count * (n + 1) // threads) for n in range(threads)]
 
@@ -83,14 +83,14 @@ def key_of(*parts: object) -> str:
 
 
 def stamp_of(path: Path) -> tuple[int, ...]:
-    """Changes when a file is written or replaced, but not when it is linked or moved."""
+    """A file's fingerprint, which changes on a write or replacement but not a link or move."""
     status = path.stat()
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A file to write, which takes `path`'s place in one step if the block succeeds."""
+    """Yield a temporary path, which atomically replaces `path` if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:

@@ -34,7 +34,7 @@ def missing_library_reason(target: Target) -> str | None:
 
 
 def unusable_reason(target: Target, device: int = 0) -> str | None:
-    """Why `target` cannot run here, on that GPU, or None if it can."""
+    """Why `target` cannot run on this machine's GPU `device`, or None if it can."""
     if target == Target.CPU:
         return missing_library_reason(target)
     if (gpu := extras.machine_gpu(device)) is None:
@@ -48,7 +48,7 @@ def unusable_reason(target: Target, device: int = 0) -> str | None:
 
 
 def hopeless_reason(target: Target, gpu: Gpu) -> str | None:
-    """Why no extra would make a GPU target run."""
+    """Why a GPU target cannot run on this GPU whichever extra is installed, or None."""
     if reason := extras.old_driver_reason(gpu):
         return f"{reason}, or use --target cpu"
     if target.has_engines and gpu.capability < TURING and not _keeps_volta(target, gpu):
@@ -60,7 +60,7 @@ def hopeless_reason(target: Target, gpu: Gpu) -> str | None:
 
 
 def _keeps_volta(target: Target, gpu: Gpu) -> bool:
-    """TensorRT did until 10.5, which an extra no longer installs."""
+    """Whether an installed TensorRT supports Volta: before 10.5, which no extra installs."""
     if target != Target.TENSORRT or gpu.capability < _VOLTA or missing_library_reason(target):
         return False
     return version_numbers(importlib.import_module("tensorrt").__version__) < (10, 5)
@@ -86,7 +86,10 @@ def _too_new(library: str, major: int, gpu: Gpu, hint: str) -> str:
 
 
 def _misfit_reason(target: Target, gpu: Gpu) -> str | None:
-    """Bindings for CUDA 12 find the GPU even if the library beside them cannot use it."""
+    """Why the installed library does not fit the driver or the GPU, or None.
+
+    CUDA 12's bindings find the GPU even if the library beside them cannot use it.
+    """
     if _is_cpu_build(target):
         return f"onnxruntime is the CPU build: {extras.reinstall_hint(target, gpu)}"
     library = "onnxruntime-gpu" if target == Target.CUDA else str(target)
@@ -96,7 +99,7 @@ def _misfit_reason(target: Target, gpu: Gpu) -> str | None:
 
 
 def _missing_code_reason(gpu: Gpu, major: int) -> str | None:
-    """The provider would load, and fail at its first kernel."""
+    """Why the CUDA provider would load and then fail at its first kernel, or None."""
     runtime = importlib.import_module("onnxruntime")
     provider = next(Path(runtime.__path__[0]).glob("capi/*onnxruntime_providers_cuda.*"), None)
     if not provider or not (compiled := capabilities_if_unfit(provider, gpu.capability)):
@@ -112,7 +115,7 @@ def _missing_code_reason(gpu: Gpu, major: int) -> str | None:
 
 
 def _bindings_reason(target: Target, gpu: Gpu) -> str | None:
-    """The driver has a GPU, which the bindings may still not see."""
+    """Why cuda-bindings cannot see a GPU that the driver reports, or None."""
     if (reason := cuda.missing_gpu_reason()) is None:
         return None
     major = version_numbers(importlib.import_module("cuda.bindings").__version__)[0]
@@ -130,7 +133,7 @@ def cannot_run(target: Target, device: int) -> str | None:
 def first_usable(
     targets: Sequence[Target], obstacle: Callable[[Target], str | None]
 ) -> tuple[Target, list[str]]:
-    """The first target without an obstacle, and the obstacles of those before it."""
+    """The first target without an obstacle, and the obstacles of the targets before it."""
     reasons: list[str] = []
     for target in targets:
         if (reason := obstacle(target)) is None:
@@ -140,12 +143,17 @@ def first_usable(
 
 
 class Code(NamedTuple):
+    """One entry of a CUDA fat binary: PTX or machine code for one compute capability."""
+
     capability: int
     is_ptx: bool
     is_specific: bool
 
     def runs_on(self, capability: int) -> bool:
-        """The driver compiles PTX for any later GPU. Machine code keeps to its major version."""
+        """Whether this code runs on a GPU of that capability.
+
+        The driver compiles PTX for any later GPU. Machine code keeps to its major version.
+        """
         if self.is_specific:
             return capability == self.capability
         is_same_major = capability // 10 == self.capability // 10
@@ -169,13 +177,13 @@ def code_in(library: Path) -> Iterator[Code]:
 
 
 def capabilities_if_unfit(library: Path, capability: int) -> list[int]:
-    """Those that it was compiled for. Empty if some of its code fits, or it cannot be read."""
+    """The capabilities that a library has code for. Empty if one fits or it is unreadable."""
     found = set()
     try:
         for code in code_in(library):
             if code.runs_on(capability):
                 return []
             found.add(code.capability)
-    except (OSError, ValueError):  # loading it will say what is wrong
+    except (OSError, ValueError):  # loading the library will say what is wrong
         return []
     return sorted(found)

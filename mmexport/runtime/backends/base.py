@@ -32,7 +32,7 @@ class Tensor:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def front(self, shape: tuple[int, ...]) -> "Tensor":
-        """The start of this buffer, seen with another shape."""
+        """A view of the start of this buffer, with another shape."""
         if math.prod(shape) > math.prod(self.shape):
             raise ValueError(f"shape {shape} does not fit a buffer of shape {self.shape}")
         return Tensor(self.address, shape, self.dtype, self.owner, self.memory)
@@ -47,7 +47,7 @@ class Tensor:
         return self.memory.read(self)[0]
 
     def fill(self, values: "ArrayLike | Tensor") -> None:
-        """From the host, or from a tensor in any memory."""
+        """Overwrite this tensor with host values, or with a tensor in any memory."""
         if not isinstance(values, Tensor):
             self.memory.write(self, values)
         elif type(values.memory) is type(self.memory) and values.dtype == self.dtype:
@@ -63,7 +63,7 @@ class Tensor:
 
 
 class Offset(NamedTuple):
-    """A place in every plane of a [planes, rows, columns] tensor."""
+    """A row and column, the same in every plane of a [planes, rows, columns] tensor."""
 
     tensor: Tensor
     row: int
@@ -71,18 +71,18 @@ class Offset(NamedTuple):
 
 
 class Memory(ABC):
-    """Operations take effect in the order of the calls, together with the backend's runs."""
+    """One device's memory. Its operations and the backend's runs take effect in call order."""
 
     @abstractmethod
     def allocate(self, shape: tuple[int, ...], dtype: DTypeLike) -> Tensor:
-        """Zeros, on the 256-byte alignment that TensorRT requires."""
+        """A zeroed tensor, on the 256-byte alignment that TensorRT requires."""
 
     def recycle(self, shape: tuple[int, ...], dtype: DTypeLike) -> Tensor:
-        """As `allocate`, for a tensor that lives no longer than a request."""
+        """Allocate a tensor that lives no longer than a request, perhaps reusing a block."""
         return self.allocate(shape, dtype)
 
     def check(self) -> None:  # noqa: B027
-        """Raises if the device has failed for good. Any thread may ask."""
+        """Raise if the device has failed permanently. Any thread may call this."""
 
     @abstractmethod
     def write(self, tensor: Tensor, values: ArrayLike) -> None:
@@ -90,11 +90,11 @@ class Memory(ABC):
 
     @abstractmethod
     def read(self, *tensors: Tensor) -> list[Array]:
-        """Copies on the host, which the caller owns. Waits for earlier work."""
+        """Wait for earlier work, and return host copies that the caller owns."""
 
     @abstractmethod
     def copy(self, destination: Tensor, source: Tensor) -> None:
-        """`source` may be in another memory of this kind."""
+        """Copy a tensor. `source` may be on another device of the same kind."""
 
     @abstractmethod
     def copy_box(self, destination: Offset, source: Offset, rows: int, columns: int) -> None: ...
@@ -104,7 +104,7 @@ class Memory(ABC):
 
     @abstractmethod
     def mirror(self, tensor: Tensor) -> Array:
-        """A host array at a fixed address, for `upload` and `download`, which do not wait."""
+        """A host array at a fixed address, for the asynchronous `upload` and `download`."""
 
     @abstractmethod
     def upload(self, tensor: Tensor, mirror: Array) -> None: ...
@@ -126,8 +126,8 @@ def host_view(tensor: Tensor) -> Array:
 class _HostMemory(Memory):
     def allocate(self, shape: tuple[int, ...], dtype: DTypeLike) -> Tensor:
         dtype = np.dtype(dtype)
-        # Small pages, mapped on first use, so an unused context costs no RAM. With np.zeros,
-        # a huge page would be filled for the first row of every head.
+        # Small pages, mapped on first use, so an unused KV cache costs no RAM. With np.zeros,
+        # a huge page would be filled for the first token of every head.
         pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, access=mmap.ACCESS_COPY)
         block = np.frombuffer(pages, np.uint8)
         return Tensor(block.ctypes.data, shape, dtype, block, self)
@@ -187,15 +187,17 @@ class Session(ABC):
 
     @abstractmethod
     def open(self, profile: str, captured: bool) -> ExecutionContext:
-        """One that will be `captured` is bound only once."""
+        """Create an execution context. A context that will be `captured` is bound only once."""
 
 
 class Backend(ABC):
+    """Loads and runs stages with one library on one device."""
+
     memory: Memory
-    identity: str  # the library and the device: a probe that passed on one says nothing of another
+    identity: str  # the library and the device; a passed probe holds only for this identity
     remedy = ""  # what to try when its results are wrong
-    compiles_eagerly = False  # for a benchmark: a new shape waits for its own kernels
-    rounds_inputs = False  # of quantised weights' matmuls, where the graph does not ask for it
+    compiles_eagerly = False  # for benchmarks: a new shape waits for its specialised kernels
+    rounds_inputs = False  # whether kernels for quantised weights also quantise their inputs
 
     @abstractmethod
     def stages_of(self, component: Component) -> tuple[Stage, ...]: ...
@@ -204,11 +206,11 @@ class Backend(ABC):
     def load(self, bundle: Bundle, component: Component, stage: Stage) -> Session: ...
 
     def capture(self, work: Work) -> Work:
-        """A quicker way to repeat `work`, which has run once and has only capturable executions."""
+        """A faster way to repeat `work`, which has run once and uses capturable contexts."""
         return work
 
     def dtype_of(self, port: Port) -> np.dtype[Any]:
-        """Overridden by the reference backends, which compute 16-bit graphs in fp32."""
+        """A port's dtype in memory. The reference backends compute 16-bit graphs in fp32."""
         return np.dtype(port.dtype)
 
 

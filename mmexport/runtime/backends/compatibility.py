@@ -1,4 +1,4 @@
-"""Which GPUs and library versions can run an engine or a `cuda` graph. Builds and loads ask."""
+"""Which GPUs and library versions can run an engine or a `cuda` graph, and which run it slowly."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -13,17 +13,17 @@ from mmexport.runtime.utils import version_numbers
 
 # The compute capabilities that TensorRT-RTX supports. One engine serves all but the first.
 RTX_CAPABILITIES = (TURING, 80, 86, ADA, 120, 121)
-# How the first release of format 1 recorded them.
+# The names that the first release of format 1 wrote in `Engine.gpu`.
 _NAMED_KINDS = {"Turing GPUs": RTX_CAPABILITIES[:1], "Ampere and later GPUs": RTX_CAPABILITIES[1:]}
 # For the variable __LUNOWUD. NVIDIA's LLM runtime turns these off, and calls the second broken.
 FAULTY_FUSIONS = "-peep:fc_h_fusion=off -peep:match_dual_gemm=off"
 
-# The first release that we know to load graphs of every precision. Python 3.10 stops at 1.23.
+# The first ONNX Runtime known to load graphs of every precision. Python 3.10 stops at 1.23.
 _FIRST_WITH_ALL_PRECISIONS = (1, 25)
-# The first that we know to have a CUDA kernel for every op. CUDA 12's wheels stop at 1.26.
+# The first ONNX Runtime known to have a CUDA kernel for every op. CUDA 12's wheels stop at 1.26.
 _FIRST_COMPLETE = (1, 28)
-DIRECT_BATCH = 4  # above this, MatMulNBits needs CUTLASS or it restores each 8-bit matrix
-_HEAD_MULTIPLE = 8  # of fused attention's head sizes
+DIRECT_BATCH = 4  # above this, MatMulNBits needs CUTLASS or it dequantises each 8-bit matrix
+_HEAD_MULTIPLE = 8  # fused attention needs a head size that is a multiple of this
 _UPGRADE = (
     "install onnxruntime-gpu 1.32 or later, which needs Python 3.11 and a CUDA 13 driver, and has "
     "no code for V100 or B200"
@@ -46,14 +46,17 @@ def unsupported_reason(target: Target, gpu: Gpu) -> str | None:
 
 
 def rtx_capabilities(scheme: Scheme, gpu: Gpu | None) -> tuple[int, ...]:
-    """Those that a TensorRT-RTX engine is built for, on a machine with this GPU or none."""
+    """The compute capabilities that a TensorRT-RTX build targets, given the local GPU if any."""
     if gpu and gpu.capability == TURING:
         return (TURING,)
     return tuple(each for each in RTX_CAPABILITIES[1:] if scheme != Scheme.FP8 or each >= ADA)
 
 
 def gpu_kind(target: Target, gpu: Gpu | None, scheme: Scheme = Scheme.NONE) -> str:
-    """TensorRT tunes for one model. TensorRT-RTX compiles on loading, and needs no GPU to build."""
+    """The GPUs that an engine is built for, as `Engine.gpu` records them.
+
+    TensorRT tunes for one GPU model. TensorRT-RTX compiles on loading, and needs no GPU to build.
+    """
     if target == Target.TENSORRT:
         assert gpu is not None
         return f"{gpu.name} (SM{gpu.capability})"
@@ -69,7 +72,10 @@ def check_scheme(scheme: Scheme, gpu: Gpu | None) -> None:
 
 
 def check_buildable(scheme: Scheme, gpu: Gpu | None) -> None:
-    """Turing has no kernel for quantised weights: they fail, or are restored for every token."""
+    """Raise if the GPU cannot run engines quantised with this scheme.
+
+    Turing has no kernel for quantised weights: they fail, or are dequantised for every token.
+    """
     if scheme != Scheme.NONE and gpu and gpu.capability <= TURING:
         raise MMExportError(
             f"{scheme} engines need a GPU of SM80 or later, and {gpu.name} is SM{gpu.capability}: "
@@ -85,6 +91,7 @@ def unfused_note(precision: Precision) -> str:
 
 
 def check_fit(bundle: Bundle, target: Target, engine: Engine, version: str, gpu: Gpu) -> None:
+    """Raise unless the engine was built by this library version and for this GPU."""
     if reason := unsupported_reason(target, gpu):
         raise MMExportError(f"{target} cannot run here: {reason}")
     if engine.builder_version != version or not _suits(target, engine, gpu):
@@ -116,9 +123,10 @@ def lacks_bf16(version: str) -> bool:
 
 
 def stays_on_device(stage: Stage, version: str) -> bool:
-    """Whether the host reads no input's values: a capture would keep those of its first step.
+    """Whether a `cuda` stage runs without the host reading any input's values.
 
-    It reads the lengths of a graph from mmexport 0.1, and the angles on an old ONNX Runtime.
+    A CUDA graph would keep the values that the host read in the first step. The host reads the
+    lengths in a graph from mmexport 0.1, and the angles on an old ONNX Runtime.
     """
     return CACHE_ROWS in stage.ports and not _is_old(version)
 
@@ -126,7 +134,7 @@ def stays_on_device(stage: Stage, version: str) -> bool:
 def cuda_unbuildable_reason(
     component: Component, scheme: Scheme, precision: Precision, gpu: Gpu | None, version: str | None
 ) -> str | None:
-    """Why its graph would not run, or be slower than fp16. A build may have no GPU."""
+    """Why a `cuda` graph would not run, or be slower than fp16. A build may have no GPU."""
     if reason := _kernel_reason(component, scheme, precision, gpu, version):
         return reason
     batch = decode_batch(component) if scheme != Scheme.NONE else 0
@@ -149,7 +157,7 @@ def cuda_unloadable_reason(
 def cuda_slow_reasons(
     component: Component, stage: Stage, precision: Precision, gpu: Gpu, version: str, rebuild: str
 ) -> Iterator[str]:
-    """`rebuild` is the command that lowers the component again."""
+    """Why a stage will be slow on `cuda`. `rebuild` is the command that lowers it again."""
     yield from _slow_attention(component, precision, gpu)
     if component.scheme == Scheme.FP8:
         yield "its fp8 matrices are restored in every run: build it with --quantize int8"

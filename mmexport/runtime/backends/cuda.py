@@ -1,4 +1,4 @@
-"""The machine's GPUs, and checked calls of the CUDA runtime on one of them."""
+"""The machine's GPUs, and error-checked calls to the CUDA runtime on one GPU."""
 
 import importlib
 import weakref
@@ -38,7 +38,7 @@ def missing_gpu_reason() -> str | None:
 
 
 def find_gpu(device: int = 0) -> Gpu | None:
-    """None on a machine that has no GPU at all."""
+    """Describe GPU `device`, or return None if there is no GPU or the bindings are missing."""
     try:
         return None if missing_gpu_reason() else Cuda(device).describe()
     except ImportError:
@@ -46,7 +46,7 @@ def find_gpu(device: int = 0) -> Gpu | None:
 
 
 class Cuda:
-    """Each thread has a current GPU. It is left as it was, since other libraries rely on it."""
+    """CUDA calls on one GPU. Restores the thread's current GPU, which other libraries use."""
 
     def __init__(self, device: int) -> None:
         self.api: Any = importlib.import_module(CUDA_MODULE)
@@ -59,18 +59,18 @@ class Cuda:
             raise MMExportError(f"there is no GPU {device} here: choose --devices among {found}")
 
     def __call__(self, function: str, *arguments: Any) -> tuple[Any, ...]:
-        if self._checked("cudaGetDevice")[0] == self.device:  # the quick way, for every token
+        if self._checked("cudaGetDevice")[0] == self.device:  # the per-token fast path
             return self._checked(function, *arguments)
         with self.current():
             return self._checked(function, *arguments)
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        """Binds its context, which a new thread lacks even though its GPU counts as number 0."""
+        """Make this GPU's context current. A new thread has none, though it reports GPU 0."""
         if int(self._driver_call("cuCtxGetCurrent")[0]) == int(self._context):
             yield
             return
-        # Going back by cudaSetDevice would open a context on a GPU that we were not given.
+        # Restoring with cudaSetDevice would open a context on a GPU that we were not given.
         self._driver_call("cuCtxPushCurrent", self._context)
         try:
             yield
@@ -79,11 +79,12 @@ class Cuda:
 
     @cached_property
     def _context(self) -> Any:
-        """The one that the runtime uses. Like the runtime, we keep it for good."""
+        """The primary context, which the CUDA runtime uses and likewise never releases."""
         (handle,) = self._driver_call("cuDeviceGet", self.device)
         return self._driver_call("cuDevicePrimaryCtxRetain", handle)[0]
 
     def release_with(self, owner: object, function: str, handle: object) -> None:
+        """Call the CUDA `function` on `handle` when `owner` is garbage-collected."""
         weakref.finalize(owner, self, function, handle).atexit = False  # the driver may be gone
 
     def describe(self) -> Gpu:

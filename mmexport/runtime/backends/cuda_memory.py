@@ -21,21 +21,22 @@ from mmexport.runtime.utils import Array
 
 LEGACY_STREAM = 1  # the handle of CUDA's stream 0, which is also DLPack's number for it
 SPARE_BLOCKS, LARGEST_SPARE = 8, 32 << 20
-# Written arrays are kept until a wait, and nothing waits for a GPU that runs only early stages.
+# Uploaded arrays are kept until a synchronise. These limits force one on a GPU that runs only
+# early stages, since nothing else waits for it.
 _MOST_STAGED, _MOST_STAGED_BYTES = 256, 1 << 28
 
 logger = logging.getLogger("mmexport")
 
 
 class _Allocation:
-    """Owns device memory. cudaFree waits for the device, so work in flight keeps it."""
+    """Owns device memory. cudaFree waits for the device, so queued work can still use it."""
 
 
 @dataclass(eq=False)
 class Lease:
     """Owns a block for as long as a recycled tensor lives."""
 
-    readers: set[int] = field(default_factory=set)  # the streams of libraries that it was lent to
+    readers: set[int] = field(default_factory=set)  # streams that DLPack shared the block with
 
 
 class CudaMemory(Memory):
@@ -65,7 +66,7 @@ class CudaMemory(Memory):
         return tensor
 
     def recycle(self, shape: tuple[int, ...], dtype: DTypeLike) -> Tensor:
-        """Keeps a few small blocks, since cudaFree waits for all that any library has queued."""
+        """Allocate from a few spare blocks, since cudaFree waits for every library's work."""
         dtype = np.dtype(dtype)
         size = 1 << (math.prod(shape) * dtype.itemsize - 1).bit_length()
         if size > LARGEST_SPARE:
@@ -76,7 +77,7 @@ class CudaMemory(Memory):
         return replace(block, shape=shape, dtype=dtype, owner=lease)
 
     def check(self) -> None:
-        """After an illegal address or a failed launch, every call fails until the process ends."""
+        """Raise after an illegal address or a failed launch, which last until the process ends."""
         self.cuda("cudaEventQuery", self._idle_event)
 
     def write(self, tensor: Tensor, values: ArrayLike) -> None:
@@ -141,13 +142,13 @@ class CudaMemory(Memory):
         staged.clear()
 
     def order(self, earlier: int, later: int, waiter: "CudaMemory | None" = None) -> None:
-        """`later`, a stream of the waiter's GPU or ours, waits for what `earlier` holds now."""
+        """Make stream `later`, on `waiter`'s GPU or ours, wait for work now in `earlier`."""
         self.cuda("cudaEventRecord", self._event, earlier)
         (waiter or self).cuda("cudaStreamWaitEvent", later, self._event, 0)
 
     @contextmanager
     def on_stream(self, stream: int) -> Iterator[None]:
-        """Borrows a caller's stream. Buffers are reused, so its work keeps its place among ours."""
+        """Queue work on a caller's stream, in order with ours since buffers are reused."""
         own = self.stream
         self.order(own, stream)
         self.stream = stream
@@ -158,8 +159,11 @@ class CudaMemory(Memory):
             self.order(stream, own)
 
     def _spare(self, size: int) -> Tensor | None:
-        """One that was lent to any other stream is left to cudaFree: that stream may be gone."""
-        for _ in range(len(self._spares)):  # in turns, since any thread may return one meanwhile
+        """A zeroed spare block, if any. Blocks shared with other streams are left to cudaFree.
+
+        Such a stream cannot be waited for, since it may have been destroyed.
+        """
+        for _ in range(len(self._spares)):  # rotated, since any thread may append meanwhile
             block, readers = self._spares.popleft()
             if block.nbytes == size and readers <= {self.stream, LEGACY_STREAM}:
                 if LEGACY_STREAM in readers:
@@ -179,7 +183,7 @@ class CudaMemory(Memory):
 
     @staticmethod
     def _locate(pointer: Any, position: Any, offset: Offset) -> None:
-        """Along a row, CUDA counts in bytes."""
+        """Fill in one end of a cudaMemcpy3D. Along a row, CUDA counts in bytes."""
         tensor, row, column = offset
         _, rows, columns = tensor.shape
         pointer.ptr, pointer.ysize = tensor.address, rows
@@ -188,7 +192,7 @@ class CudaMemory(Memory):
 
 
 class CudaGraph:
-    """`work` is recorded, not executed. Every address that it uses must stay valid."""
+    """`work` captured, without running it, for replay. Its addresses must all stay valid."""
 
     def __init__(self, memory: CudaMemory, work: Callable[[], None]) -> None:
         self._memory = memory
@@ -223,7 +227,7 @@ def _record(memory: CudaMemory, work: Callable[[], None]) -> Any:
             status, partial = cuda.api.cudaStreamEndCapture(memory.stream)
             if status == cuda.api.cudaError_t.cudaSuccess:
                 cuda("cudaGraphDestroy", partial)
-            cuda.api.cudaGetLastError()  # or the next library to ask would take it for its own
+            cuda.api.cudaGetLastError()  # clear the error, or another library would report it
             raise
         try:
             return cuda("cudaStreamEndCapture", memory.stream)[0]
@@ -234,7 +238,7 @@ def _record(memory: CudaMemory, work: Callable[[], None]) -> Any:
 
 @contextmanager
 def _no_collection() -> Iterator[None]:
-    """Collecting a tensor calls cudaFree, which is not allowed during a capture."""
+    """Pause garbage collection: freeing a tensor calls cudaFree, which a capture forbids."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -1,4 +1,4 @@
-"""Lending tensors to other libraries, and borrowing theirs, without a copy."""
+"""Sharing tensors with other libraries through DLPack, in both directions and without a copy."""
 
 import ctypes
 from contextlib import nullcontext
@@ -15,6 +15,9 @@ from mmexport.runtime.utils import Array
 
 _CPU, _CUDA, _PINNED = 1, 2, 3
 _CODES = {"int32": 0, "float64": 2, "float32": 2, "float16": 2, "bfloat16": 4, "bool": 6}
+_pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
 
 
 class _Header(ctypes.Structure):
@@ -34,11 +37,6 @@ class _Header(ctypes.Structure):
     )
 
 
-_pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
-
-
 def _header(capsule: object) -> _Header:
     return _Header.from_address(_pointer_in(capsule, b"dltensor"))
 
@@ -46,14 +44,14 @@ def _header(capsule: object) -> _Header:
 def _raw_view(
     address: int, shape: tuple[int, ...], itemsize: int, owner: object, strides: object = None
 ) -> Array:
-    """Unsigned integers, which keep `owner` alive. Nothing is read, so any address will do."""
+    """An unsigned view that keeps `owner` alive. Nothing is read, so a GPU address will do."""
     layout = {"shape": shape, "strides": strides, "typestr": f"<u{itemsize}", "version": 3}
     holder = SimpleNamespace(__array_interface__=layout | {"data": (address, False)}, owner=owner)
     return np.asarray(holder)
 
 
 class DLPackTensor:
-    """A tensor whose values are complete. `torch.from_dlpack` and the like take it as it is."""
+    """A fully computed tensor, which `torch.from_dlpack` and the like take without a copy."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._tensor = tensor
@@ -80,7 +78,7 @@ class DLPackTensor:
         tensor = self._tensor
         if isinstance(tensor.owner, Lease):
             tensor.owner.readers.add(stream or LEGACY_STREAM)
-        # numpy makes the capsule and later frees it. Only what numpy cannot say is then changed.
+        # numpy makes the capsule and later frees it. We then correct the device and the dtype.
         capsule = _raw_view(
             tensor.address, tensor.shape, tensor.dtype.itemsize, tensor
         ).__dlpack__()
@@ -91,7 +89,7 @@ class DLPackTensor:
 
 
 def borrow(source: Any, memory: Memory) -> Array | Tensor:
-    """A dense tensor on `memory`'s GPU, ready for its stream, or else a host array."""
+    """View a DLPack tensor: as a `Tensor` ready for `memory`'s stream, or as a host array."""
     if isinstance(source, np.ndarray):
         return source
     device = tuple(map(int, source.__dlpack_device__()))
@@ -100,7 +98,7 @@ def borrow(source: Any, memory: Memory) -> Array | Tensor:
         where = f"GPU {memory.device} or " if isinstance(memory, CudaMemory) else ""
         raise MMExportError(f"the tensor is on another device: move it to {where}the CPU")
     try:
-        with gpu.cuda.current() if gpu else nullcontext():  # torch shares from no other GPU
+        with gpu.cuda.current() if gpu else nullcontext():  # torch needs its GPU current
             capsule = source.__dlpack__(stream=gpu.stream or LEGACY_STREAM if gpu else None)
     except (BufferError, RuntimeError) as error:
         raise MMExportError(f"the tensor cannot be shared: {error}") from error

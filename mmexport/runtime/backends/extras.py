@@ -1,6 +1,6 @@
 """Which of the CUDA 12 and CUDA 13 extras fits this machine's driver and GPU.
 
-`make gpu` asks before anything is installed, so this needs only the standard library.
+`make gpu` uses this module before anything is installed, so it needs only the standard library.
 """
 
 import ctypes
@@ -19,7 +19,7 @@ DRIVER_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 FIRST_DRIVERS = {12: "R525", 13: "R580"}  # by CUDA major version
 JETSONS = (ORIN, 110)
 _MAJOR_ATTRIBUTE, _MINOR_ATTRIBUTE = 75, 76  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_*
-# The distributions that hold a target's library. Those for CUDA 12 and 13 write the same files.
+# The distributions that hold a target's library. CUDA 12's and 13's write the same files.
 _DISTRIBUTIONS = {
     Target.TENSORRT: r"tensorrt(-cu\d+(-libs|-bindings)?)?",
     Target.TENSORRT_RTX: r"tensorrt-rtx(-cu\d+(-libs|-bindings)?)?",
@@ -28,7 +28,7 @@ _DISTRIBUTIONS = {
 
 
 def driver_gpus() -> list[Gpu]:
-    """Asks the driver's own library, which answers whichever bindings are installed, or none."""
+    """List the GPUs through the driver's own library, which needs no Python bindings."""
     try:
         driver = ctypes.CDLL(DRIVER_LIBRARY)
     except OSError:
@@ -55,14 +55,14 @@ def driver_gpus() -> list[Gpu]:
 
 
 def machine_gpus() -> list[Gpu]:
-    """Even if the bindings are missing or too new for the driver."""
+    """List the GPUs, even if cuda-bindings is missing or too new for the driver."""
     if cuda.find_gpu() is None:
         return driver_gpus()
     return [cuda.Cuda(device).describe() for device in range(cuda.Cuda(0).device_count)]
 
 
 def machine_gpu(device: int = 0) -> Gpu | None:
-    """The first stands in for a number that is not there, which is refused when it is opened."""
+    """GPU `device`, or the first GPU if there is no such number. Opening refuses it later."""
     gpus = machine_gpus()
     return next(iter(gpus[device:] or gpus), None)
 
@@ -81,10 +81,10 @@ def old_driver_reason(gpu: Gpu) -> str | None:
 
 
 def fitting_cuda(gpu: Gpu) -> int:
-    """The major version to install for. It is one for all targets, which share the bindings.
+    """The CUDA major version to install: the same for all targets, which share the bindings.
 
     CUDA 13 has dropped the GPUs before Turing. ONNX Runtime's wheel for it has no code for B200
-    and its kin, which the one for CUDA 12 serves with PTX.
+    and other SM10x GPUs, which the CUDA 12 wheel serves with PTX.
     """
     has_code = gpu.capability >= TURING and gpu.capability // 10 != 10
     return 13 if gpu.driver >= 13000 and has_code else 12
@@ -118,7 +118,7 @@ def installed_cuda(target: Target) -> int:
 
 
 def reinstall_hint(target: Target, gpu: Gpu | None = None) -> str:
-    """pip does not know that the builds of a library conflict, so the old one must go first."""
+    """Advice to replace a library. The old build must go first: pip cannot see the conflict."""
     hint = install_hint(fitting_extra(target, gpu))
     if target == Target.CPU or not (old := installed_distributions(target)):
         return hint

@@ -53,7 +53,7 @@ logger = logging.getLogger("mmexport")
 
 @dataclass(frozen=True)
 class RunMode:
-    """The defaults are the CPU provider's."""
+    """How a stage's runs are issued. The defaults are the CPU provider's."""
 
     options: Any = None  # ONNX Runtime's RunOptions
     waits_first: bool = False
@@ -61,15 +61,17 @@ class RunMode:
 
 
 class CudaProvider:
+    """The checks, settings and error messages that are specific to the CUDA provider."""
+
     def __init__(self, memory: CudaMemory) -> None:
         self._memory = memory
         self.gpu = memory.cuda.describe()
         self._stream = memory.stream
-        with redirect_stdout(sys.stderr):  # it prints, and stdout is for results
+        with redirect_stdout(sys.stderr):  # preload_dlls prints, and stdout is for results
             ort.preload_dlls()  # finds CUDA and cuDNN where pip installs them
 
     def check(self, bundle: Bundle, component: Component, stage: Stage) -> None:
-        """Raises if the stage cannot run here, and warns once for a component that will be slow."""
+        """Raise if the stage cannot run here, and warn once if its component will be slow."""
         here = component, stage, bundle.manifest.precision, self.gpu, ort.__version__
         if reason := cuda_unloadable_reason(*here):
             raise MMExportError(f"the {component.name} cannot run on cuda here, because {reason}")
@@ -78,36 +80,37 @@ class CudaProvider:
             logger.warning("the %s will be slow on cuda: %s", component.name, reasons)
 
     def session_settings(self) -> dict[str, Any]:
-        """The arguments of an InferenceSession."""
+        """The keyword arguments for an InferenceSession."""
         settings = {
             "device_id": str(self._memory.device),
             "user_compute_stream": str(self._stream),
-            "use_tf32": "0",  # which would quietly round fp32 matmuls to 10 bits
+            "use_tf32": "0",  # TF32 would silently round fp32 matmuls to 10 bits
             "sdpa_kernel": str(_ATTENTION_KERNELS),
         }
         return {
             "providers": [("CUDAExecutionProvider", settings), ("CPUExecutionProvider", {})],
             "disabled_optimizers": _HARMFUL_OPTIMIZERS,
-            "enable_fallback": 0,  # or it would print a banner, and load the model on the CPU
+            "enable_fallback": 0,  # a fallback would print a banner, and load on the CPU
         }
 
     def configure(self, options: Any, component: Component) -> None:
-        # A pattern asks for one more block, as large as all of the first run's tensors together.
+        # A memory pattern takes one more block, as large as all of the first run's tensors.
         options.enable_mem_pattern = False
-        # In the arena, weights would make it grow by powers of two.
+        # Keep the weights out of the arena, which grows by powers of two.
         options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
         if needs_cutlass(component):
             options.add_session_config_entry("ep.cuda.fpa_intb_gemm", "1")
-            # Its kernels are timed for these row counts as it loads, and not during a request.
+            # Tune CUTLASS's kernels for these row counts while loading, not during a request.
             most = largest_sizes(next(iter(component.profiles.values())))["sequence"]
             rows = range((max(most, decode_batch(component)) - 1).bit_length() + 1)
             counts = ",".join(str(1 << power) for power in rows)
             options.add_session_config_entry("ep.cuda.fpa_intb_profile_m", counts)
 
     def run_mode(self, stage: Stage, captured: bool) -> RunMode:
-        """A captured step keeps addresses in its session's arena, which other runs use too.
+        """How to run a stage: whether to synchronise first, and whether it can be captured.
 
-        That is safe because they hold nothing between runs, all runs are on one stream, and the
+        A captured step keeps addresses in its session's arena, which other runs use too. That is
+        safe because the addresses hold nothing between runs, all runs are on one stream, and the
         arena never gives memory back.
         """
         if not stays_on_device(stage, ort.__version__):
@@ -130,14 +133,14 @@ class CudaProvider:
 
 
 def attach(bind: Any, name: str, tensor: Tensor) -> None:
-    """`bind` is an IO binding's `bind_input` or `bind_output`."""
+    """Bind a tensor to a port. `bind` is an IO binding's `bind_input` or `bind_output`."""
     memory = tensor.memory
     device = ("cuda", memory.device) if isinstance(memory, CudaMemory) else ("cpu", 0)
     bind(name, *device, _ELEMENT_TYPES[tensor.dtype.name], tensor.shape, tensor.address)
 
 
 def _on_device(memory: Memory) -> AbstractContextManager[None]:
-    """ONNX Runtime makes its GPU the thread's current one, and does not put the old one back."""
+    """Restore the thread's current GPU afterwards, since ONNX Runtime changes it."""
     return memory.cuda.current() if isinstance(memory, CudaMemory) else nullcontext()
 
 
@@ -255,11 +258,11 @@ class OrtBackend(Backend):
     def session_options(self, bundle: Bundle, component: Component) -> Any:
         options = ort.SessionOptions()
         options.log_severity_level = 3
-        if usable_cores() != os.cpu_count():  # or it would pin threads to the other cores too
+        if usable_cores() != os.cpu_count():  # ONNX Runtime would pin threads to barred cores too
             options.intra_op_num_threads = compute_threads()
         # Each session has its own threads: an idle tower's would spin on the decoder's cores.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        # 4 rounds each row to int8 in blocks, and 1 computes in fp32.
+        # Level 4 quantises activations to int8 in blocks, and level 1 computes in fp32.
         accuracy = "4" if self.rounds_inputs else "1"
         options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", accuracy)
         block = bundle.manifest.kernel_block(component, component.scheme)

@@ -26,13 +26,13 @@ logger = logging.getLogger("mmexport")
 
 @dataclass(frozen=True)
 class SelectedBackends:
-    tower: Target | None  # none for one that will not run here
+    tower: Target | None  # None for a component that this process will not run
     decoder: Target | None
     devices: tuple[int, ...]
 
 
 def wants_tensorrt_tower(named: str | None) -> bool:
-    """`named` is the tower's own backend, if one was given."""
+    """Whether VIT_TRT is set. Raises if `named`, the tower's backend, contradicts it."""
     if not env_flag("VIT_TRT"):
         return False
     if named is not None and named not in ENGINE_TARGETS:
@@ -46,7 +46,7 @@ def wants_tensorrt_tower(named: str | None) -> bool:
 def select_backends(
     bundle: Bundle, options: LoadOptions, decoder: bool = True, tower: bool = True
 ) -> SelectedBackends:
-    """Logs what it chose, and why it passed over anything faster."""
+    """Choose each component's target, and log the choice and why faster ones were skipped."""
     manifest, passed_over = bundle.manifest, dict[str, None]()
     devices = options.devices or manifest.devices
     for_tower = _choose_tower(bundle, options, devices[0], passed_over) if tower else None
@@ -131,7 +131,7 @@ def _place_text(target: Target, devices: Sequence[int]) -> str:
 
 
 class Backends:
-    """Opens each target once on each GPU. Those on one GPU share its stream."""
+    """Opens each target once on each GPU. Backends on one GPU share a stream."""
 
     def __init__(self) -> None:
         self._memories: dict[int, CudaMemory] = {}
@@ -147,14 +147,14 @@ class Backends:
             self._memories[device] = CudaMemory(device)
         if target.has_engines:
             return tensorrt.TensorRTBackend(target, self._memories[device])
-        from mmexport.runtime.backends.ort import OrtBackend  # a TensorRT install may lack it
+        from mmexport.runtime.backends.ort import OrtBackend  # onnxruntime may not be installed
 
         return OrtBackend(target, HOST if target == Target.CPU else self._memories[device])
 
 
 @dataclass(frozen=True)
 class Placement:
-    """A backend for each stage, or one for all of them. Decoders share theirs."""
+    """Each component's backends: one per stage, or one for all. Decoders share theirs."""
 
     tower: Sequence[Backend]
     decoder: Sequence[Backend]
@@ -176,7 +176,7 @@ def _stage_bytes(components: Sequence[Component], target: Target | None) -> list
 def assign_devices(
     manifest: Manifest, tower: Target | None, decoder: Target | None, devices: Sequence[int]
 ) -> tuple[list[int], list[int]]:
-    """The GPU of each stage that needs one. They go in order, and their weights are evened out."""
+    """The GPUs of the tower's and the decoder's stages, in order and balanced by weight size."""
     tower_bytes = _stage_bytes([manifest.tower], tower)
     weights = tower_bytes + _stage_bytes(manifest.decoders, decoder)
     if not weights:
@@ -189,6 +189,7 @@ def assign_devices(
 def place(
     manifest: Manifest, tower: Target | None, decoder: Target | None, devices: Sequence[int]
 ) -> Placement:
+    """Open a backend for every stage, on the GPU that `assign_devices` gives it."""
     backends = Backends()
 
     def opened(target: Target | None, assigned: list[int]) -> list[Backend]:

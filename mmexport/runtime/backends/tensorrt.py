@@ -44,7 +44,7 @@ logger = logging.getLogger("mmexport")
 
 @cache
 def log_of(trt: Any) -> Any:
-    """TensorRT keeps the first logger that it is given, for the whole process."""
+    """The process's one TensorRT logger, since TensorRT keeps the first that it is given."""
 
     class Log(trt.ILogger):  # type: ignore[misc]
         def __init__(self) -> None:
@@ -58,7 +58,7 @@ def log_of(trt: Any) -> Any:
             logger.log(logging.DEBUG if is_routine else logging.WARNING, "TensorRT: %s", message)
 
         def with_cause(self, failure: str) -> str:
-            """Each error explains one failure."""
+            """Append TensorRT's last error to `failure`, and forget that error."""
             cause, self._last_error = self._last_error, ""
             return f"{failure} ({cause})" if cause else failure
 
@@ -79,21 +79,22 @@ class _Engine:
         return True
 
     def count_run(self) -> None:
-        """One that may have compiled kernels. TensorRT's engines have theirs already."""
+        """Note a run that may have compiled kernels. Only TensorRT-RTX compiles at run time."""
 
     def save(self) -> None:
-        """Keeps those kernels for the next process."""
+        """Save any kernels compiled at run time, for the next process."""
 
     def close(self) -> None:
-        """Destructors free memory on whichever GPU is current."""
+        """Destroy the engine with its GPU current: destructors free memory on the current GPU."""
         with self._cuda.current():
             del self._engine
 
 
 class _RtxEngine(_Engine):
-    """TensorRT-RTX compiles kernels for the GPU at hand, and its runtime cache holds them.
+    """A TensorRT-RTX engine, which compiles kernels for the local GPU into a runtime cache.
 
-    An eager context waits for each shape's own. A lazy one runs general kernels meanwhile.
+    An eager context waits for each shape's specialised kernels. A lazy context runs general kernels
+    until they are ready.
     """
 
     def __init__(self, trt: Any, cuda: Cuda, engine: Any, kernels: DiskCacheEntry) -> None:
@@ -120,7 +121,7 @@ class _RtxEngine(_Engine):
         return capturable
 
     def count_run(self) -> None:
-        """Saves after runs 1, 2, 4, 8 and so on, for a process that is killed."""
+        """Save the kernel cache after runs 1, 2, 4, 8 and so on, in case the process is killed."""
         self._runs += 1
         if self._runs.bit_count() == 1:
             self.save()
@@ -144,7 +145,7 @@ class _RtxEngine(_Engine):
 def _runtime(trt: Any, device: int) -> Any:
     try:
         return trt.Runtime(log_of(trt))
-    except (TypeError, RuntimeError) as error:  # the bindings' word for a null pointer
+    except (TypeError, RuntimeError) as error:  # how the bindings report a null pointer
         failure = log_of(trt).with_cause(f"TensorRT {trt.__version__} cannot start on GPU {device}")
         raise MMExportError(f"{failure}: mmexport doctor says which install fits") from error
 
@@ -155,7 +156,7 @@ def _require(trt: Any, stage: Stage, succeeded: bool, failure: str) -> None:
 
 
 def _destroy(held: list[Any], session: "TensorRTSession") -> None:
-    """The program keeps the engine alive until its context has gone."""
+    """Destroy an execution context. Holding `session` keeps the engine alive until then."""
     with session.memory.cuda.current():
         held.clear()
 
@@ -178,12 +179,12 @@ class _Scratch:
 
 
 class TensorRTContext(ExecutionContext):
-    """Has a context of its own: changing a profile is slow, and a capture freezes the shapes."""
+    """One TensorRT context per binding: switching profile is slow, and capture fixes shapes."""
 
     def __init__(self, session: "TensorRTSession", profile: str, captured: bool) -> None:
         self._session, self._profile, self._captured = session, profile, captured
         self._stage, self._memory, self._require = session.stage, session.memory, session.require
-        self._held = [session.new_context(profile, captured)]  # which nothing else refers to
+        self._held = [session.new_context(profile, captured)]  # the only reference to it
         weakref.finalize(self, _destroy, self._held, session).atexit = False
         self._has_run = False
 
@@ -206,7 +207,7 @@ class TensorRTContext(ExecutionContext):
         with self._memory.cuda.current():
             queued = self._held[0].execute_async_v3(self._memory.stream)
         self._require(queued, f"the {self._profile} run could not be queued")
-        if not (self._captured and self._has_run):  # which would be the capture itself
+        if not (self._captured and self._has_run):  # that second run is the capture itself
             self._session.owner.count_run()
         self._has_run = True
 
@@ -228,14 +229,14 @@ class TensorRTSession(Session):
         self.require = partial(_require, backend.trt, stage)
         self._backend, self._scratch, self._profiles = backend, scratch, profiles
         weakref.finalize(self, owner.close).atexit = False  # the driver may be gone
-        weakref.finalize(self, owner.save)  # the later of two is called first
+        weakref.finalize(self, owner.save)  # finalisers run in reverse, so this precedes close
 
     def open(self, profile: str, captured: bool) -> ExecutionContext:
         return TensorRTContext(self, profile, captured)
 
     def new_context(self, profile: str, captured: bool) -> Any:
         scratch, index = self._scratch.tensor, list(self._profiles).index(profile)
-        # A capture would keep the general kernels for good.
+        # Capturing a lazy context would keep its general kernels permanently.
         eager = captured or self._backend.compiles_eagerly
         with self.memory.cuda.current():
             context = self.owner.create(eager or has_few_shapes(self._profiles[profile]))

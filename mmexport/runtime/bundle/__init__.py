@@ -1,1 +1,1 @@
-"""The bundle format: the manifest's schema, and opening a folder."""
+"""The bundle format: the manifest's schema, opening a folder, and estimating memory."""

@@ -13,24 +13,25 @@ from pydantic import (
 from mmexport.runtime.bundle.contract import Record, added_later
 from mmexport.runtime.enums import Lowering, Scheme, Target
 
-LEAST_ROW_PEAK = 2.0**-14  # that a row of inputs is divided by: fp16's smallest at full precision
+# The smallest divisor when activations are scaled per token: fp16's smallest normal number.
+LEAST_ROW_PEAK = 2.0**-14
 
 # A bare name, so that a manifest cannot point outside its folder.
 FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
 
 
 class Quantization(Record):
-    """One component's."""
+    """How one component was quantised, and the errors that were measured."""
 
     scheme: Scheme
-    samples: int  # that it was calibrated on. With none, the rounding is plain.
+    samples: int  # calibration samples; 0 means plain rounding
     parameters: int
-    layer_bits: float  # for each weight of the layers' matrices, scales included
+    layer_bits: float  # bits per weight in the layers' matrices, scales included
     notes: tuple[str, ...] = ()
-    worst: dict[str, float]  # the matmuls whose results move most, and by what share of their size
-    # How far torch strays on the probe from rounding inputs: those that the graph rounds...
+    worst: dict[str, float]  # the relative output error of the worst affected matmuls
+    # torch's error on the probe from quantising the activations that the graph quantises.
     input_error: float = 0
-    # ...and all of them, as ONNX Runtime's integer kernels do.
+    # The same when every quantised matmul's input is quantised, as ONNX Runtime's kernels do.
     kernel_error: float = 0
 
     def __str__(self) -> str:
@@ -40,15 +41,15 @@ class Quantization(Record):
 
 
 class Quality(Record):
-    """The bundle beside the unquantised model, which it is made to follow token by token."""
+    """A quantised bundle compared with the unquantised model, under teacher forcing."""
 
     measured_on: str
-    samples: int  # held out from calibration. With none, a synthetic one stands in.
-    rows_error: float | None = None  # of the tower's rows, relative to their size
+    samples: int  # held out from calibration; 0 means that one synthetic sample was used
+    rows_error: float | None = None  # the relative error of the tower's embeddings
     states_error: float | None = None
     tokens: int = 0
     top_1: float | None = None
-    kl: float | None = None  # nats a token
+    kl: float | None = None  # nats per token
 
     def of_tower(self) -> "Quality":
         return Quality(
@@ -84,13 +85,15 @@ class Port(Record):
 
 
 class Range(Record):
+    """The sizes that one axis may take, as in a TensorRT optimisation profile."""
+
     min: PositiveInt
     opt: PositiveInt
     max: PositiveInt
 
     @classmethod
     def up_to(cls, least: int, usual: int, most: int) -> "Range":
-        """Lowers the other two sizes to `most`, where they are above it."""
+        """A range that ends at `most`, with the other two sizes capped at it."""
         return cls(min=min(least, most), opt=min(usual, most), max=most)
 
     @classmethod
@@ -107,27 +110,29 @@ def largest_sizes(profile: Profile) -> dict[str, int]:
 
 
 def has_few_shapes(profile: Profile) -> bool:
-    """As a tower has whose tiles, or images, are all of one size."""
+    """Whether a profile is a tower's whose tiles or images all have one size."""
     return profile.keys() == {"items"} or "bands" in profile
 
 
 def use_of(profile: str) -> str:
-    """The component's profile that a stage's is a part of."""
+    """The component profile that a stage profile is part of: "decode" for "decode/whole"."""
     return profile.partition("/")[0]
 
 
 class Engine(Record):
     file: FileName
-    key: str  # a digest of all that it was built from
+    key: str  # a digest of everything that the engine was built from
     digest: str  # of the file
     builder_version: str
-    gpu: str  # what it was built for
+    gpu: str  # the GPU model, or the compute capabilities, that it was built for
     fused_attention: bool | None  # None if the builder did not list its kernels
     weights_bytes: int
     activation_bytes: dict[str, int]  # by the component's profile
 
 
 class Ported(Record):
+    """A named graph with inputs and outputs: a component or a stage."""
+
     name: FileName  # its files are named after it
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
@@ -142,12 +147,12 @@ class Ported(Record):
 
 
 class Stage(Ported):
-    """Some layers, as one graph. Its outputs feed the inputs of the same name in later stages."""
+    """Consecutive layers as one graph. Outputs feed later stages' inputs of the same name."""
 
     first_layer: int
     layer_count: PositiveInt
     graph: FileName
-    own_weights: FileName | None = None  # those that this target needs in another encoding
+    own_weights: FileName | None = None  # weights that this target needs in another encoding
     lowering: Lowering = Lowering.NATIVE
     engine: Engine | None = None
     # A GPU's decoder divides the component's profiles: "decode/whole" is a part of "decode".
@@ -159,43 +164,46 @@ class Stage(Ported):
 
     @property
     def files(self) -> list[str]:
-        """The graph, and then the large ones."""
+        """The stage's graph file, followed by its own weights and its engine if it has them."""
         return [
             *filter(None, (self.graph, self.own_weights, self.engine.file if self.engine else None))
         ]
 
 
 class Dimensions(Record):
-    """Enough to plan stages and memory without reading a graph."""
+    """A component's sizes: enough to plan stages and memory without reading a graph."""
 
     weights_bytes: int
-    layer_bytes: tuple[int, ...]  # the first and the last include the ends of the component
-    rows: int | str  # of one item or sequence: a number, or an axis
+    layer_bytes: tuple[int, ...]  # the first and last include the embedding, head and the like
+    rows: int | str  # the sequence length inside the layers: a number, or an axis name
     width: int
-    widest: int  # values that one row takes inside a layer
+    widest: int  # the most values that one token takes inside a layer
     heads: int
     head_dim: int
 
     def bytes_of(self, layers: range) -> int:
-        """A tied table counts at both ends, unless they are in one stage."""
+        """The weight bytes of these layers.
+
+        A tied embedding table counts at both ends of the component, unless they are in one stage.
+        """
         return min(sum(self.layer_bytes[layers.start : layers.stop]), self.weights_bytes)
 
 
 class ExportInfo(Record):
     """Where a component's weights, portable graph and probe came from."""
 
-    key: str = ""  # a digest of all that they were made from
-    # Known before the manifest's own: a later build reuses these files, and engines, by them.
+    key: str = ""  # a digest of everything that those files were made from
+    # Known before `Manifest.digests`. A later build uses them to reuse these files and engines.
     digests: dict[FileName, str] = Field(default_factory=dict)
-    rounding_error: float = 0  # how far torch strays on the probe, computing in 16 bits
+    rounding_error: float = 0  # torch's error on the probe when it computes in 16 bits
     quantization: Quantization | None = None
-    peaks: dict[str, float] = Field(default_factory=dict)  # of activations in calibration, by step
-    score_peak: float = 0  # of attention, which only primitive ops keep in the bundle's dtype
-    is_widened: bool = False  # for those that are too near the end of fp16's range
+    peaks: dict[str, float] = Field(default_factory=dict)  # calibration's peak activation by step
+    score_peak: float = 0  # peak attention score; only primitive ops hold it in the bundle's dtype
+    is_widened: bool = False  # whether steps whose peaks are near fp16's limit were rescaled
 
 
 class Component(Ported):
-    """Its own ports are those of the portable graph."""
+    """A tower or a decoder, with its stages for each target. Ports are the portable graph's."""
 
     weights: FileName
     portable_graph: FileName
@@ -208,7 +216,7 @@ class Component(Ported):
     @field_validator("profiles")
     @classmethod
     def _decode_last(cls, profiles: dict[str, Profile]) -> dict[str, Profile]:
-        """Tools that rewrite JSON may sort its keys."""
+        """Put the decode profile last, since tools that rewrite JSON may sort its keys."""
         return dict(sorted(profiles.items(), key=lambda each: each[0] == "decode"))
 
     @property
@@ -221,11 +229,11 @@ class Component(Ported):
 
     @property
     def built_targets(self) -> list[Target]:
-        """Fastest first."""
+        """The targets that this component was lowered for, fastest first."""
         return [target for target in Target if target in self.targets]
 
     def profiles_of(self, stage: Stage) -> dict[str, Profile]:
-        """In the order of its engine's optimisation profiles."""
+        """A stage's profiles, in the order of its engine's optimisation profiles."""
         return dict(stage.profiles) or self.profiles
 
     def lacks_engines(self, target: Target) -> bool:

@@ -1,6 +1,6 @@
-"""The names and numbers that are part of the bundle format, though no manifest states them.
+"""Names and numbers of the bundle format that no manifest states, and the schema's base class.
 
-So are the names of all ports and axes, which `tests/released/` records.
+The names of all ports and axes are part of the format too. `tests/released/` records them.
 """
 
 from typing import Any
@@ -10,17 +10,17 @@ from pydantic import BaseModel, ConfigDict, Field
 # Profiles: the tower's, and the decoder's two.
 ENCODE, PREFILL, DECODE = "encode", "prefill", "decode"
 
-# The input of a stage that reads only a window of the KV cache: the numbers of the window's rows.
+# The input of a stage that reads only a window of the KV cache: the window's position indices.
 CACHE_ROWS = "cache_rows"
-# How the output's name begins that the runtime appends to the cache, for a stage that cannot.
+# Name prefix of the output with new keys and values, for a stage that cannot write the KV cache.
 NEW_ROWS = "new_rows"
-# The output that tells how near each token came to another choice of experts. It is not judged.
+# The output that tells how near each token came to other experts. Probes do not compare it.
 ROUTING_MARGIN = "routing_margin"
 
 # In the input `merge_index`: a text token, and the first learned query. Later queries count down.
 TEXT_ROW, FIRST_QUERY_ROW = -1, -2
 
-BLOCK = 64  # inputs that share a 4-bit scale: the smallest that TensorRT 10 documents
+BLOCK = 64  # input channels that share a 4-bit scale: the fewest that TensorRT 10 documents
 
 
 class Record(BaseModel):
@@ -28,5 +28,5 @@ class Record(BaseModel):
 
 
 def added_later(default: Any) -> Any:
-    """A field that 0.1 lacks. It is written only when used, since 0.1 refuses unknown keys."""
+    """A field that mmexport 0.1 lacks. Left out at its default, as 0.1 refuses unknown keys."""
     return Field(default, exclude_if=lambda value: value == default)

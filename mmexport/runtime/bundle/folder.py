@@ -1,4 +1,4 @@
-"""Opening a bundle folder."""
+"""A bundle folder: recognising and opening it, checking its files, and writing its manifest."""
 
 import hashlib
 import json
@@ -22,7 +22,7 @@ from mmexport.runtime.errors import MMExportError, first_problem
 
 MANIFEST_FILE = "manifest.json"
 TOKENIZER_FILE = "tokenizer.json"
-OWN_DIGEST = "own_digest"  # in the manifest, of all its other fields
+OWN_DIGEST = "own_digest"  # the manifest's key for the digest of all its other fields
 _REMEDY = "copy the whole bundle folder again, or build it from its checkpoint"
 logger = logging.getLogger("mmexport")
 
@@ -35,12 +35,12 @@ def is_bundle(folder: Path) -> bool:
 
 
 def is_or_was_bundle(folder: Path) -> bool:
-    """Also one that has lost its manifest, which should not be taken for a checkpoint."""
+    """Whether a folder is a bundle, even without its manifest, and so is not a checkpoint."""
     return is_bundle(folder) or (folder / "tower.probe.safetensors").is_file()
 
 
 def digest_of_fields(fields: object) -> str:
-    """The same however the file is indented, or its lines end."""
+    """A digest of JSON fields that ignores indentation, line endings and key order."""
     return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
 
 
@@ -51,7 +51,7 @@ def _is_newer(version: str) -> bool:
 
 
 def write_manifest(manifest: Manifest, folder: Path) -> None:
-    """Writes `manifest.json` with the running version, by which an older reader asks to upgrade."""
+    """Write `manifest.json` with this version, so that an older reader can ask to upgrade."""
     fields = manifest.model_dump(mode="json") | {"mmexport_version": __version__}
     fields[OWN_DIGEST] = digest_of_fields(fields)
     (folder / MANIFEST_FILE).write_text(json.dumps(fields, indent=1), encoding="utf-8")
@@ -111,7 +111,10 @@ class Bundle:
         )
 
     def file(self, name: str, afresh: bool = False) -> Path:
-        """As it was built. Unless `afresh`, one that was found so and is unchanged is trusted."""
+        """The path of a bundle file, checked against its recorded size and digest.
+
+        Unless `afresh`, a large file that passed before and is unchanged is not hashed again.
+        """
         path, digest = self.whole_file(name), self.manifest.digests.get(name)
         if digest and not (
             digest_of(path, True) == digest if afresh else matches_digest(path, digest)
@@ -120,7 +123,7 @@ class Bundle:
         return path
 
     def whole_file(self, name: str) -> Path:
-        """Goes by its size alone."""
+        """The path of a bundle file, checked against its recorded size only."""
         path = self.folder / name
         if not path.is_file():
             raise MMExportError(f"{path} is missing: {_REMEDY}")
@@ -136,7 +139,7 @@ class Bundle:
         return replace(self, manifest=self.manifest.model_copy(update={"devices": tuple(devices)}))
 
     def rebuild_command(self, target: Target, component: Component | None = None) -> str:
-        """For one component, or else for those that have this target."""
+        """The command that builds `target` for `component`, or else for all that have it."""
         tower, *decoders = self.manifest.components
         parts = [component] if component else [c for c in (tower, *decoders) if target in c.targets]
         option = "--tower-backend" if tower in parts else "--decoder-backend"

@@ -1,4 +1,4 @@
-"""The schema of `manifest.json`. All that differs between families is data in here."""
+"""The schema of `manifest.json`, which states every difference between families as data."""
 
 from typing import Annotated
 
@@ -22,7 +22,7 @@ class PromptSpec(Record):
 
 
 class Queries(Record):
-    """Blocks of learned rows that end every prompt of a model that gives states, not text."""
+    """Blocks of learned query tokens that end each prompt of a model that gives states."""
 
     counts: tuple[PositiveInt, ...] = Field(min_length=1)
     opener: str
@@ -45,7 +45,7 @@ class SamplingDefaults(Record):
 class Limits(Record):
     max_context: PositiveInt
     max_batch: PositiveInt
-    max_image_tokens: PositiveInt | None  # none without images
+    max_image_tokens: PositiveInt | None  # None if the model takes no images
 
 
 class SourceLimits(Record):
@@ -74,14 +74,14 @@ class Manifest(Record):
     positions: Positions
     sampling: SamplingDefaults
     tower: Component
-    # None in a tower's own bundle. A second has other weights for media rows, over one cache.
+    # Empty in a tower-only bundle. A second decoder runs media tokens, over the same KV cache.
     decoders: tuple[Component, ...] = Field(max_length=2)
     queries: Queries | None = None
     quality: Quality | None = None  # of a quantised bundle
     devices: tuple[NonNegativeInt, ...] = Field((0,), min_length=1)  # the default GPUs
-    # Of weights and engines, which a copy may cut short.
+    # The sizes of weights and engines, which an interrupted copy may truncate.
     file_sizes: dict[FileName, int]
-    digests: dict[FileName, str]  # of every other file
+    digests: dict[FileName, str]  # of every file but the manifest
 
     @property
     def writes_text(self) -> bool:
@@ -106,19 +106,20 @@ class Manifest(Record):
 
     @property
     def targets(self) -> list[Target]:
-        """Those of any component, fastest first."""
+        """The targets that any component was lowered for, fastest first."""
         return [t for t in Target if any(t in component.targets for component in self.components)]
 
     @property
     def row_width(self) -> int:
-        """Of the rows that the tower gives."""
+        """The width of the tower's embeddings."""
         return int(self.tower.ports["media_rows"].shape[-1])
 
     def kernel_block(self, component: Component, scheme: Scheme) -> int:
-        """Inputs that the CPU's kernel for quantised weights rounds together.
+        """How many activations share a scale in the CPU's kernel for quantised weights.
 
-        Twice the usual number decodes an eighth faster. But it loses more on inputs that were not
-        smoothed, and sums a pair of rows unlike a single one: so a row's place must never vary.
+        Twice the usual block decodes an eighth faster. But it is less accurate on inputs that were
+        not smoothed, and sums a pair of rows differently from a single row, so it is used only
+        where a token's place in a run never varies.
         """
         is_alone = self.limits.max_batch == 1 and len(self.decoders) == 1
         is_faster = scheme == Scheme.W8A8 and "logits" in component.ports
@@ -137,7 +138,7 @@ class Manifest(Record):
             raise MMExportError("this model gives hidden states and writes no text: use encode")
 
     def with_component(self, component: Component, **changes: object) -> "Manifest":
-        """A copy that has `component`, so changed, in place of the one of its name."""
+        """A copy in which `component`, with `changes`, replaces the component of its name."""
         changed = component.model_copy(update=changes)
         tower, *decoders = (changed if c.name == changed.name else c for c in self.components)
         return self.model_copy(update={"tower": tower, "decoders": tuple(decoders)})

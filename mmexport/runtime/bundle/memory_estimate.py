@@ -1,4 +1,4 @@
-"""The memory that a component needs at the bundle's limits: estimated, or as the builder says."""
+"""The memory that a component needs at the bundle's limits, estimated or read from its engines."""
 
 import math
 from collections import Counter
@@ -35,14 +35,14 @@ def total_of(parts: Iterable[Needs]) -> Needs:
 
 
 def needs_of(manifest: Manifest, component: Component, target: Target) -> Needs:
-    """For a target that has been lowered."""
+    """A lowered component's memory needs, using its engines' own figures if it has any."""
     stages = component.targets[target]
     layers = [stage.layers for stage in stages]
     needs = estimated_needs(manifest, component, target, stages[0].lowering, layers)
     if engines := [stage.engine for stage in stages if stage.engine]:
         needs["weights"] = sum(manifest.file_sizes[engine.file] for engine in engines)
         if reported := [size for engine in engines for size in engine.activation_bytes.values()]:
-            needs["activations"] = max(reported)  # the stages share theirs
+            needs["activations"] = max(reported)  # the stages share one activation buffer
     return needs
 
 
@@ -68,7 +68,7 @@ def estimated_needs(
     activations = _BASE_ACTIVATIONS + itemsize * _live_values(component, profile, fuses)
     return {
         "weights": round(weights * (ENGINE_OVER_WEIGHTS if target.has_engines else 1)),
-        "KV cache": cache if component.name == "decoder" else 0,  # which decoders share
+        "KV cache": cache if component.name == "decoder" else 0,  # the decoders share one cache
         "buffers": buffers,
         "activations": activations * (_CUDA_ARENA if target == Target.CUDA else 1),
     }
@@ -79,7 +79,7 @@ def _nbytes(port: Port, shape: tuple[int, ...]) -> int:
 
 
 def _item_rows(component: Component, profile: Profile) -> int:
-    """The rows that attend to each other."""
+    """The most tokens of one item or sequence, which attend to each other."""
     rows = component.dimensions.rows
     return profile[rows].max if isinstance(rows, str) else rows
 
@@ -89,7 +89,7 @@ def _rows(component: Component, profile: Profile) -> int:
 
 
 def attention_scores(component: Component) -> int:
-    """The most that one layer has at once, if the builder does not fuse it."""
+    """The most attention scores that one layer holds at once, if attention is not fused."""
     return max(
         _rows(component, profile)
         * component.dimensions.heads

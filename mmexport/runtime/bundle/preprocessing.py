@@ -17,7 +17,7 @@ KINDS: tuple[Kind, ...] = ("image", "video", "audio")
 
 
 class Rotary(Record):
-    """Pair k of a head turns by `frequencies[k]` times the position on axis `axes[k]`."""
+    """RoPE: pair k of a head turns by `frequencies[k]` times the position on axis `axes[k]`."""
 
     frequencies: tuple[float, ...]
     axes: tuple[int, ...]
@@ -28,7 +28,7 @@ class Rotary(Record):
 
 
 class Positions(Record):
-    """Text advances by one on every axis. `rule` names what the rows of media do."""
+    """How tokens get positions. Text advances by one on every axis; media follows `rule`."""
 
     rule: Rule
     rotary: Rotary
@@ -41,11 +41,11 @@ class RotaryAngles:
         self.axis_count = max(rotary.axes) + 1
 
     def __call__(self, positions: Array) -> Array:
-        """[axes, rows] positions to [rows, pairs] angles."""
+        """Convert [axes, tokens] positions to [tokens, pairs] angles."""
         return self._turned(positions[self._axes].T.astype(np.float32))
 
     def of_text(self, positions: Sequence[int]) -> Array:
-        """For rows that have the same position on every axis."""
+        """The angles of text tokens, which have the same position on every axis."""
         return self._turned(np.array(positions, np.float32)[:, None])
 
     def _turned(self, positions: Array) -> Array:
@@ -72,7 +72,7 @@ class TileLayout(Record):
 
 
 class Tiles(Record):
-    """Fixed-size tiles, followed by the whole image shrunk to one more."""
+    """An image cut into fixed-size tiles, followed by one tile of the whole image shrunk."""
 
     kind: Literal["tiles"] = "tiles"
     pixels: Pixels
@@ -84,7 +84,7 @@ class Tiles(Record):
 
 
 class Patches(Record):
-    """Native resolution: as many patches as the image's area gives, within bounds."""
+    """An image at native resolution: as many patches as its area gives, within bounds."""
 
     kind: Literal["patches"] = "patches"
     pixels: Pixels
@@ -102,13 +102,13 @@ class Patches(Record):
 
 
 class Square(Record):
-    """The image stretched to one size. The tower adds a row before its tokens and one after."""
+    """An image stretched to one size. The tower adds a marker embedding before and after it."""
 
     kind: Literal["square"] = "square"
     pixels: Pixels
     side: PositiveInt  # in tokens
     token_edge: PositiveInt
-    markers: tuple[str, str] | None = None  # the added rows' tokens, if not the placeholder
+    markers: tuple[str, str] | None = None  # the markers' tokens, if not the placeholder
 
     @property
     def size(self) -> tuple[int, int]:
@@ -119,11 +119,11 @@ class Square(Record):
         return self.tokens_of(self.side)
 
     def tokens_of(self, bands: int) -> int:
-        """A band is one row of tokens."""
+        """The token count, with both markers, of `bands` rows of the token grid."""
         return bands * self.side + 2
 
     def axes_of(self, bands: int) -> dict[str, int]:
-        """A token is 2 x 2 patches, and the tower puts one row before them."""
+        """The tower's axis sizes. A token is 2 x 2 patches, and a class token comes first."""
         return {"tokens": self.tokens_of(bands), "patches": 4 * bands * self.side + 1}
 
 
@@ -155,7 +155,7 @@ class VideoSpec(Record):
 
 
 class AudioSpec(Record):
-    """Log-mel windows of one length."""
+    """Audio as log-mel windows of one length."""
 
     kind: Literal["windows"] = added_later("windows")
     sampling_rate: PositiveInt
@@ -163,11 +163,11 @@ class AudioSpec(Record):
     fft_size: PositiveInt
     hop: PositiveInt
     mel_bins: PositiveInt
-    frames_per_row: PositiveInt  # of the tower
+    frames_per_row: PositiveInt  # mel frames for each position in the tower's layers
     rows_per_token: PositiveInt
     rotary: Rotary
-    transcribe: str  # instructions
-    translate: str  # with `{language}`
+    transcribe: str  # the instruction in a transcription prompt
+    translate: str  # the same for translation, with `{language}` to fill in
 
 
 class MediaSpecs(Record):

@@ -1,1 +1,1 @@
-"""Runs the tower and the decoder on their backends."""
+"""Runs the tower and the decoder on their backends, and checks them against their probes."""

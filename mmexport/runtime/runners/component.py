@@ -25,9 +25,10 @@ class DeviceSegment:
     backend: Backend
     contexts: list[ExecutionContext] = field(default_factory=list)
     tensors: dict[str, Tensor] = field(default_factory=dict)
-    arrivals: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # (ours, another device's)
+    arrivals: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # (destination, source)
 
     def receive(self) -> None:
+        """Copy in the tensors that come from other devices."""
         for ours, theirs in self.arrivals:
             ours.fill(theirs)
 
@@ -37,6 +38,8 @@ class DeviceSegment:
 
 
 class Binding:
+    """A component's stages in one profile, with a tensor bound to every port."""
+
     def __init__(
         self, stages: Sequence[LoadedStage], profile: str, buffers: Buffers, captured: bool = False
     ) -> None:
@@ -47,7 +50,7 @@ class Binding:
     def bind(
         self, sizes: Mapping[str, int], given: Mapping[str, Tensor], slots: Slots | None = None
     ) -> None:
-        """Every port gets its tensor in `given` or `slots`, or else one of the buffers."""
+        """Bind every port to its tensor in `given` or `slots`, or else to a shared buffer."""
         self.tensors = dict(given)  # each on the first device that uses it
         self.segments: list[DeviceSegment] = []
         self._slots = slots
@@ -67,7 +70,7 @@ class Binding:
             segment.contexts.append(self._contexts[index])
 
     def run(self, inputs: Mapping[str, Array | Tensor | ArrayLike]) -> Mapping[str, Tensor]:
-        """Returns every bound tensor by name. The next run overwrites them."""
+        """Run all stages, and return every bound tensor by name. The next run overwrites them."""
         for name, values in inputs.items():
             self.tensors[name].fill(values)
         for segment in self.segments:
@@ -78,13 +81,13 @@ class Binding:
         return self.tensors
 
     def append_rows(self, past_lengths: Array) -> None:
-        """Writes the cache for stages that cannot."""
+        """Append the new keys and values to the KV cache, for stages that cannot write it."""
         for index, new_rows in self._new_rows:
             assert self._slots is not None
             self._slots.append(index, new_rows, past_lengths.tolist())
 
     def inputs_of(self, index: int) -> dict[str, Array]:
-        """What a stage was last given. The cache holds that run's rows already."""
+        """Host copies of a stage's last inputs. The KV cache already includes that run."""
         names = [port.name for port in self._stages[index].stage.inputs]
         return {name: self.tensors[name].read() for name in names}
 
@@ -127,7 +130,7 @@ def _buffer(
 
 class ComponentRunner:
     def __init__(self, bundle: Bundle, component: Component, backends: Sequence[Backend]) -> None:
-        """`backends` has one for each stage, or one for all of them."""
+        """Load the stages. `backends` has one backend per stage, or one for all."""
         self.component = component
         self.ports = component.ports
         stages = backends[0].stages_of(component)
@@ -143,14 +146,14 @@ class ComponentRunner:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """That of the activations."""
+        """The dtype of the activations."""
         return self.stages[0].backend.dtype_of(self.ports["media_rows"])
 
     def profiles_for(self, use: str) -> list[str]:
         return [name for name in self.profiles if use_of(name) == use]
 
     def profile_for(self, use: str, **sizes: int) -> str:
-        """The last that fits, which is the narrowest."""
+        """The narrowest profile of `use` that fits `sizes`. Narrower profiles come later."""
         first, *others = self.profiles_for(use)
         for name in reversed(others):
             bounds = self.profiles[name]
@@ -159,12 +162,12 @@ class ComponentRunner:
         return first
 
     def open_shared(self, use: str) -> None:
-        """Now, and not when a request first needs it."""
+        """Create the shared bindings for `use` now, so that no request waits for them."""
         for name in self.profiles_for(use):
             self.binding(name)
 
     def binding(self, profile: str) -> Binding:
-        """The profile's one binding for tensors that change from run to run."""
+        """A profile's shared binding, for runs whose tensors change from one to the next."""
         if profile not in self._shared:
             self._shared[profile] = Binding(self.stages, profile, self._buffers)
         return self._shared[profile]

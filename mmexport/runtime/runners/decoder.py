@@ -34,7 +34,7 @@ def _queue(segment: DeviceSegment, uploads: Mirrored, downloads: Mirrored) -> No
 
 
 class DecodeStep:
-    """Fill `inputs`, call `run`, and read `results`: all are host arrays that never move."""
+    """A capturable decode step: fill the host arrays `inputs`, `run`, and read `results`."""
 
     def __init__(
         self,
@@ -67,7 +67,10 @@ class DecodeStep:
         self._memory.synchronize()
 
     def _capture(self) -> list[Work]:
-        """A first run does set-up that cannot be captured. Repeating a step changes nothing."""
+        """Capture each device's work, after a first run for set-up that cannot be captured.
+
+        The extra run is harmless, since repeating a step changes nothing.
+        """
         segments, launches = self.binding.segments, []
         capturable = [
             all(each.is_capturable() for each in segment.contexts) for segment in segments
@@ -76,7 +79,7 @@ class DecodeStep:
             return self._works
         for segment, work, is_capturable in zip(segments, self._works, capturable, strict=True):
             segment.receive()
-            work()  # on every leg, since a later one writes its cache where an earlier one says
+            work()  # on every segment: a later one writes its cache where an earlier one says
             segment.backend.memory.synchronize()
             launches.append(segment.backend.capture(work) if is_capturable else work)
         return launches
@@ -94,7 +97,7 @@ class DecodeStep:
 
 @dataclass(frozen=True)
 class Prediction:
-    """One row's next-token scores, after the repetition penalty."""
+    """One sequence's next-token scores, after the repetition penalty."""
 
     top_logits: Array  # descending
     top_ids: Array
@@ -104,7 +107,7 @@ class Prediction:
     _row: int
 
     def logits(self) -> Array:
-        """The whole vocabulary, fetched from the device. Valid until the decoder runs again."""
+        """Fetch the whole vocabulary's logits. Call this before the decoder runs again."""
         return self._logits[self._row].read()
 
 
@@ -124,10 +127,11 @@ def _predictions(results: Sequence[Array], logits: Tensor) -> list[Prediction]:
 
 
 class DecoderRunner:
-    """Sequences occupy slots 0..n-1 with no gaps, so that one binding decodes them all.
+    """Prefills and decodes sequences, kept in slots 0..n-1 so that one binding runs them all.
 
-    A GPU compiles and captures each shape, so its batches are padded to a power of two. A padded
-    row computes on a free slot, and writes only the row that the slot's next user writes first.
+    A GPU compiles and captures each shape, so its batches are padded to a power of two. A padding
+    row computes on a free slot, and writes only the position that the slot's next user writes
+    first.
     """
 
     last_binding: Binding
@@ -145,14 +149,14 @@ class DecoderRunner:
         self._slots: list[_Slot] = []
         self._steps: dict[tuple[int, int], DecodeStep] = {}  # by batch size and window
         self._max_batch = manifest.limits.max_batch
-        self._unfinished: dict[int, int] = {}  # the rows so far of a slot that is being prefilled
+        self._unfinished: dict[int, int] = {}  # tokens so far, by slot that is being prefilled
         self.cache = runner.new_cache(manifest.limits.max_batch)
         penalties = runner.ports["penalties"].shape_at({"batch": manifest.limits.max_batch})
         self._penalties = runner.last_memory.allocate(penalties, np.float32)
         self._penalties.fill(1)
 
     def prepare(self) -> None:
-        """Compiles and captures all that requests could need. No slot may be in use."""
+        """Compile and capture every shape that requests could need. No slot may be in use."""
         for runner in filter(None, (self.runner, self._media_runner)):
             runner.open_shared(PREFILL)
         for batch in sorted({self._padded(count + 1) for count in range(self._max_batch)}):
@@ -162,20 +166,21 @@ class DecoderRunner:
                 step.run()
 
     def prefill(self, prompt: Prompt, media: Tensor | None, penalty: float = 1.0) -> Prediction:
-        """Run a prompt, which takes the next free slot if this returns."""
+        """Prefill a whole prompt, which takes the next free slot unless this raises."""
         return next(filter(None, self.prefill_chunks(prompt, media, penalty, 0)))
 
     def prefill_chunks(
         self, prompt: Prompt, media: Tensor | None, penalty: float, start: int
     ) -> Generator[Prediction | None, None, None]:
-        """Yields None after each chunk but the last, when other slots may decode or be released.
+        """Prefill from position `start`. The next free slot must hold the tokens before it.
 
-        The next free slot must hold the first `start` rows already.
+        Yields None between chunks, when other slots may decode or be released, and the prediction
+        after the last chunk.
         """
         slot, left = len(self._slots), len(prompt) - start
         penalties = np.ones(self._penalties.shape[1], np.float32)
         penalties[prompt.token_ids] = penalty
-        # Through a buffer of the runner's: a row of ours need not have TensorRT's alignment.
+        # Copied, not bound: a row of `self._penalties` need not have TensorRT's alignment.
         constants = {"penalties": penalties[None]}
         try:
             for runner, rows in self._runs(prompt, start):
@@ -194,7 +199,7 @@ class DecoderRunner:
             self.cache.wipe(slot)
             raise
         except GeneratorExit:
-            if self._pads:  # a padded row may have left NaN where the next chunk was to go
+            if self._pads:  # a padding row may have left NaN where the next chunk was to go
                 self.cache.wipe(slot)
             raise
         finally:
@@ -209,7 +214,10 @@ class DecoderRunner:
         yield _predictions(results, tensors["logits"])[0]
 
     def can_start_at(self, prompt: Prompt, row: int) -> bool:
-        """The last row must be computed, and no row alone that would otherwise have company."""
+        """Whether prefill may resume at position `row`. The last token must be computed.
+
+        No new one-token chunk may arise, since it would use another kernel and change the result.
+        """
         runs = (run for _, run in self._runs(prompt, 0))
         return row < len(prompt) and not any(run.start < row == run.stop - 1 for run in runs)
 
@@ -217,7 +225,7 @@ class DecoderRunner:
         """Append one token to every slot."""
         slots = self._slots
         for index, (slot, token_id) in enumerate(zip(slots, token_ids, strict=True)):
-            if slot.length >= self._max_context:  # TensorRT would drop the row silently
+            if slot.length >= self._max_context:  # TensorRT would drop the token silently
                 raise ValueError(f"slot {index} already holds {slot.length} rows")
             if slot.penalty != 1:
                 self._penalties[index][token_id].fill(slot.penalty)
@@ -246,7 +254,7 @@ class DecoderRunner:
             self.cache.fill(slot, 0, CacheLocation(self.cache, last), moved.length)
 
     def _runs(self, prompt: Prompt, start: int) -> list[tuple[ComponentRunner, range]]:
-        """Attention is causal, so cutting a prompt where its weights change is exact."""
+        """Each span of the prompt, with its decoder. Attention is causal, so the split is exact."""
         if (other := self._media_runner) is None:
             return [(self.runner, range(start, len(prompt)))]
         return [

@@ -12,7 +12,7 @@ from mmexport.runtime.bundle.contract import CACHE_ROWS
 
 
 class _StageCache:
-    """One stage's layers, in that stage's memory."""
+    """The KV cache of one stage's layers, in that stage's memory."""
 
     def __init__(self, loaded: LoadedStage, slots: int, context: int) -> None:
         self._memory = memory = loaded.backend.memory
@@ -20,7 +20,7 @@ class _StageCache:
         shape = ports[0].shape_at({"batch": slots, "context": context})
         _, self._heads, _, self._dim = shape
         self._whole = memory.allocate((len(ports), *shape), loaded.backend.dtype_of(ports[0]))
-        # Seen so, some rows of one slot are a box: one copy serves every layer and head.
+        # In this view a slot's span of tokens is a box, so one copy serves every layer and head.
         self._planes = self._whole.front((len(ports), slots * self._heads, context * self._dim))
         self.row_bytes = self._whole.nbytes // (slots * context)
         self.row_numbers = None
@@ -55,7 +55,7 @@ class _StageCache:
 
 @dataclass(frozen=True)
 class Slots:
-    """Consecutive slots. `stage` is a stage's index."""
+    """Consecutive KV cache slots, as one run sees them. `stage` is a stage's index."""
 
     _stages: Sequence[_StageCache]
     _first: int
@@ -63,17 +63,17 @@ class Slots:
     _window: int
 
     def tensors(self, stage: int) -> dict[str, Tensor]:
-        """By port name."""
+        """A stage's KV cache tensors, by port name."""
         return self._stages[stage].tensors(self._first, self._count, self._window)
 
     def append(self, stage: int, new_rows: Tensor, lengths: Sequence[int]) -> None:
-        """`new_rows` is [layer x 2, slot, head, row, dim], and each slot has its own length."""
+        """Write [layer x 2, slot, head, token, dim] keys and values at each slot's length."""
         self._stages[stage].append(new_rows, self._first, lengths)
 
 
 class KVCache:
     def __init__(self, stages: Sequence[LoadedStage], slots: int, windows: Range) -> None:
-        """The largest of `windows` is the whole cache."""
+        """Allocate `slots` slots, each as long as the largest attention window in `windows`."""
         self._loaded = stages
         self._stages = [_StageCache(loaded, slots, windows.max) for loaded in stages]
         self.row_bytes = sum(stage.row_bytes for stage in self._stages)
@@ -82,7 +82,7 @@ class KVCache:
         self._is_updated_in_place = any(port.updates for port in stages[0].stage.outputs)
 
     def window(self, past: int, new: int = 1) -> int:
-        """How many rows a run reads, when it adds `new` rows to a slot that holds `past`.
+        """How many cached positions a run reads when it adds `new` tokens to `past` tokens.
 
         Powers of two keep the number of shapes small.
         """
@@ -90,22 +90,23 @@ class KVCache:
         return min(max(1 << (length - 1).bit_length(), self._least), self._most)
 
     def lengths(self) -> list[int]:
-        """For each window, the most rows that a slot holds when it decodes in it."""
+        """For each window size, the longest sequence that decodes with that window."""
         return list({self.window(past): past for past in range(self._most)}.values())
 
     def slots(self, first: int, count: int, past: int, new: int = 1) -> Slots:
         return Slots(self._stages, first, count, self.window(past, new))
 
     def like(self, slots: int, rows: int) -> "KVCache":
-        """Another on the same devices."""
+        """A new cache on the same devices, with `slots` slots of `rows` tokens."""
         return KVCache(self._loaded, slots, Range(min=rows, opt=rows, max=rows))
 
     def fill(self, slot: int, row: int, source: "CacheLocation", length: int) -> None:
+        """Copy `length` tokens' keys and values from `source` into `slot`, at position `row`."""
         for ours, theirs in zip(self._stages, source.cache._stages, strict=True):
             ours.fill(slot, row, theirs.offset(source.slot, source.row), length)
 
     def wipe(self, slot: int) -> None:
-        """Stale rows are masked, but a masked NaN still leaks through attention."""
+        """Zero a slot. Stale entries are masked, but a masked NaN still leaks into attention."""
         for stage in self._stages:
             stage.wipe(slot)
 

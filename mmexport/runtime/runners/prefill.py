@@ -22,7 +22,8 @@ def chunk_inputs(
 ) -> Iterator[dict[str, Array]]:
     size = profile["sequence"].max
     starts = list(rows[::size])
-    # A lone row takes other kernels, and some take rows in pairs: neither may depend on the cuts.
+    # Results must not depend on the cuts. A one-token chunk would use other kernels, and some
+    # kernels take tokens in pairs, so the last cut moves back by two.
     if len(starts) > 1 and starts[-1] == rows.stop - 1 and size > 3:
         starts[-1] -= 2
     for start, stop in pairwise([*starts, rows.stop]):
@@ -44,7 +45,10 @@ def run_chunks(
     media: Tensor | None,
     constants: Mapping[str, Array],
 ) -> Iterator[Mapping[str, Tensor]]:
-    """Yields each chunk's tensors. `constants` are inputs that every chunk gets."""
+    """Prefill the positions `rows`, yielding each chunk's tensors.
+
+    `constants` are inputs that every chunk gets.
+    """
     cache, index = slot
     given = {} if media is None else {"media_rows": media}
     for inputs in chunk_inputs(prompt, rows, runner.component.profiles[PREFILL], angles):
@@ -57,7 +61,10 @@ def run_chunks(
 
 
 def expert_runs(prompt: Prompt) -> list[tuple[bool, range]]:
-    """The prompt, cut where a media decoder starts or stops: it takes media rows but the last."""
+    """Split a prompt into (uses the media decoder, positions) spans.
+
+    The media decoder takes every token of a run of media tokens except the last.
+    """
     is_media = prompt.merge_index >= 0
     is_taken = is_media & np.append(is_media[1:], False)
     bounds = [0, *(np.flatnonzero(np.diff(is_taken)) + 1), len(prompt)]
@@ -65,6 +72,8 @@ def expert_runs(prompt: Prompt) -> list[tuple[bool, range]]:
 
 
 class StateRunner:
+    """Runs a decoder that returns hidden states instead of text."""
+
     def __init__(self, runner: ComponentRunner, manifest: Manifest) -> None:
         self.runner = runner
         self.cache = runner.new_cache(1)

@@ -30,17 +30,17 @@ from mmexport.runtime.runners.tolerances import (
 )
 from mmexport.runtime.utils import Array, stamp_of
 
-_KERNEL_ALLOWANCE = 2  # torch's imitation of ONNX Runtime's integer kernels leaves out the head
+_KERNEL_ALLOWANCE = 2  # torch's imitation of ONNX Runtime's integer kernels omits the LM head
 
 
 @dataclass(frozen=True)
 class ProbeCall:
-    """The calls of a probe share one cache slot."""
+    """One recorded run of a component. The calls of a probe share one KV cache slot."""
 
     profile: str
     arrays: dict[str, Array] = field(default_factory=dict)  # inputs and outputs, by port name
     axes: dict[str, int] = field(default_factory=dict)  # sizes that no input shows
-    # The last row after each layer, by the name of the port where a stage would end there.
+    # The last token's hidden state after each layer, by the port of a stage that would end there.
     between: dict[str, Array] = field(default_factory=dict)
 
 
@@ -69,7 +69,7 @@ def load_probe(path: Path) -> list[ProbeCall]:
 def run_probe(
     runner: ComponentRunner, calls: Sequence[ProbeCall], cache: KVCache | None = None
 ) -> Iterator[Binding]:
-    """Yields each call once it has run, as a request would run it. A cache may be lent."""
+    """Run each call as a request would, and yield its binding. Uses `cache` if given."""
     component = runner.component
     if cache is None and component.cache_ports:
         cache = runner.new_cache(1)
@@ -102,7 +102,7 @@ def outputs_of(runner: ComponentRunner, binding: Binding) -> dict[str, Array]:
 
 
 def tolerance_of(*runners: ComponentRunner) -> float:
-    """For a result that passed through all of `runners`."""
+    """The tolerance for a result that passed through all of `runners`."""
     rounding_error = sum(runner.component.export.rounding_error for runner in runners)
     return tolerance_for(runners[-1].dtype.name, rounding_error, sum(map(_input_error, runners)))
 
@@ -117,7 +117,7 @@ def _input_error(runner: ComponentRunner) -> float:
 def check_probe(
     runner: ComponentRunner, bundle: Bundle, subject: str, cache: KVCache | None = None
 ) -> Check:
-    """A failure names the first call that differs, and the stage where that begins."""
+    """Run and judge a probe. A failure names the first call and stage that differ."""
     calls = [
         replace(call, profile=name)  # each profile has kernels of its own
         for call in load_probe(bundle.file(runner.component.probe))
@@ -137,7 +137,7 @@ def check_probe(
                 detail = f"{name} in {call.profile}{origin}: {check.detail}"
                 detail = "; ".join(filter(None, [detail, runner.stages[index].backend.remedy]))
                 failure = replace(check, detail=detail, inputs=binding.inputs_of(index))
-    # Rounded inputs move a router's scores as much as the coarsest dtype does.
+    # Quantised activations move a router's scores as much as the coarsest dtype does.
     coarseness = "bfloat16" if _input_error(runner) else runner.dtype.name
     if failure and not _is_near_tie(played, calls, coarseness, tolerance):
         return failure
@@ -169,7 +169,7 @@ def _is_near_tie(
 
 
 def state_errors(played: Sequence[dict[str, Array]], calls: Sequence[ProbeCall]) -> Array:
-    """The error of each row of a routed stage's calls."""
+    """Each token's largest error over all the calls, for a component with routed experts."""
     errors = []
     for outputs, call in zip(played, calls, strict=True):
         by_row = (name for name, array in outputs.items() if array.ndim == 3)
@@ -186,7 +186,7 @@ def output_errors(outputs: dict[str, Array], expected: dict[str, Array]) -> dict
     if (logits := expected.get("logits")) is not None:
         # Near-equal logits may swap places, so ids are judged by the logits that they point at.
         picked = np.take_along_axis(logits, outputs["top_ids"] % logits.shape[1], axis=1)
-        # These can be near zero by chance, so they are held to the scale of all the logits.
+        # These outputs can be near zero by chance, so errors are relative to the logits' spread.
         scale = float(logits.std())
         for name, actual, wanted in (
             ("top_ids", picked, expected["top_logits"]),
@@ -220,6 +220,7 @@ def cached_check(
     subject: str,
     run_check: Callable[[], Check],
 ) -> Check:
+    """Run a check, unless the disk cache shows that it passed with these files and backends."""
     stages = backends[0].stages_of(component)
     small = [component.probe, *(stage.graph for stage in stages)]
     large = [component.weights, *(name for stage in stages for name in stage.files[1:])]

@@ -1,4 +1,4 @@
-"""Deciding whether two results agree."""
+"""Error measures and tolerances, which decide whether two results agree."""
 
 from dataclasses import dataclass
 
@@ -9,11 +9,11 @@ from mmexport.runtime.utils import Array
 
 # The largest relative error of any row, by the dtype that did the computing.
 LEAST_TOLERANCES = {"float32": 1e-3, "float16": 1e-2, "bfloat16": 5e-2}
-# A model that rounding disturbs more gets this multiple of what torch showed in the same dtype...
+# A model that is more sensitive to rounding gets this multiple of torch's error in that dtype.
 ROUNDING_MARGIN = 4
-# ...and a quantised one this multiple of what rounding its matmuls' inputs did in torch...
+# A quantised model also gets this multiple of torch's error from quantising its activations.
 INPUT_MARGIN = 3
-# ...but never so much that unrelated numbers, whose error is 1 or more, could pass.
+# The cap on any tolerance, so that unrelated numbers, whose error is 1 or more, cannot pass.
 GREATEST_TOLERANCE = 0.5
 # Routing scores, which lie between 0 and 1, can swap places when they are this close.
 TIE_MARGINS = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
@@ -31,7 +31,7 @@ class Check:
     subject: str
     verdict: Verdict
     detail: str
-    inputs: dict[str, Array] | None = None  # what reproduces a failure
+    inputs: dict[str, Array] | None = None  # the inputs that reproduce a failure
 
     @property
     def failed(self) -> bool:
@@ -48,12 +48,12 @@ def tolerance_for(dtype: str, rounding_error: float, input_error: float = 0) -> 
 
 
 def row_errors(actual: Array, expected: Array, least_length: float = 0) -> Array:
-    """Each row's distance over its length. Unlike a cosine, it sees a lost scale factor."""
+    """Each row's relative L2 error. Unlike cosine similarity, it shows a lost scale factor."""
     actual, expected = actual.astype(np.float64), expected.astype(np.float64)
     if actual.shape != expected.shape or not np.isfinite([actual, expected]).all():
         return np.full(expected.shape[:-1], np.inf)
     lengths = np.linalg.norm(expected, axis=-1)
-    # A row that is nearly zero is held to the typical length, not to its own.
+    # A row that is nearly zero is measured against the median norm, not its own.
     lengths = np.maximum(lengths, max(float(np.median(lengths)), least_length, 1e-12))
     return np.asarray(np.linalg.norm(actual - expected, axis=-1) / lengths)
 
@@ -63,10 +63,10 @@ def relative_error(actual: Array, expected: Array, least_length: float = 0) -> f
 
 
 def ties_explain(errors: Array, margins: Array, dtype: str, tolerance: float) -> bool:
-    """Whether the rows beyond `tolerance` can be put down to a router picking another expert.
+    """Whether the errors beyond `tolerance` can be put down to a router picking another expert.
 
-    That needs a near tie in the row or before it. It can move a row any distance, and later rows
-    through attention, but unlike a fault it leaves a good share of them close.
+    That needs a near tie at the token or before it. Another expert can move that token's output any
+    distance, and later tokens' through attention, but unlike a fault it leaves many close.
     """
     follows_tie = np.minimum.accumulate(margins) < TIE_MARGINS[dtype]
     is_excused = np.isfinite(errors) & (follows_tie | (errors <= tolerance))

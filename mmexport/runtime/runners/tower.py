@@ -1,4 +1,4 @@
-"""Running the tower. Its rows stay on the device, where the decoder reads them."""
+"""Runs the tower. Its embeddings stay on the device, where the decoder reads them."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -19,7 +19,7 @@ def _call_here(function: Call, *arguments: object) -> Any:
 
 
 def layer_rows(tower: Component, item: PlannedMedia, inputs: TowerInputs) -> int:
-    """The rows that the tower's layers have for each item of these inputs."""
+    """The sequence length inside the tower's layers, for each batch entry of `inputs`."""
     rows, sizes = tower.dimensions.rows, item.axes | axis_sizes(tower.ports, inputs)
     return sizes[rows] if isinstance(rows, str) else rows
 
@@ -28,7 +28,7 @@ class TowerRunner:
     def __init__(
         self, component: Component, load: Callable[[], ComponentRunner], reader: Backend
     ) -> None:
-        """The rows end up in the `reader`'s memory, which need not be the tower's."""
+        """The embeddings go to the memory of `reader`, which need not be the tower's backend."""
         self._reader = reader
         self._output = component.ports["media_rows"]
         self._profile = component.profiles[ENCODE]
@@ -37,11 +37,11 @@ class TowerRunner:
 
     @cached_property
     def runner(self) -> ComponentRunner:
-        """Loaded on first use, since text and embeddings need no tower."""
+        """The loaded tower. Loaded on first use: text and precomputed embeddings need none."""
         return self._load()
 
     def prepare(self) -> None:
-        """Runs each of a few shapes once on a GPU, so that no request waits for its kernels."""
+        """Warm up each shape of a GPU tower with few shapes, so no request waits for kernels."""
         binding, memory = self.runner.binding(ENCODE), self.runner.last_memory
         if memory is not HOST and has_few_shapes(self._profile):
             for items in range(1, self.max_items + 1):
@@ -56,10 +56,11 @@ class TowerRunner:
         call: Call = _call_here,
         encode_item: Callable[[PlannedMedia, Tensor], None] | None = None,
     ) -> Tensor | None:
-        """Returns the embeddings of all the media in order, but for items in the first `unread`.
+        """The embeddings of all media in order, skipping items within the first `unread` tokens.
 
-        Each item runs alone, so none can leak into another. A server passes `call`, which takes
-        the device's work to its loop, and an `encode_item` that asks its cache first.
+        Returns None if all are skipped. Each item runs alone, so none can leak into another. A
+        server passes `call`, which runs device work on its loop, and an `encode_item` that checks
+        its cache first.
         """
         if unread >= sum(item.tokens for item in media):
             return None
@@ -82,7 +83,7 @@ class TowerRunner:
         call: Call = _call_here,
         require_finite: bool = True,
     ) -> None:
-        """Fills `rows` with one item's embeddings, running `batch` tiles or windows at a time."""
+        """Fill `rows` with one item's embeddings, running `batch` tiles or windows at a time."""
         done = 0
         for inputs in item.tower_batches(batch or self.max_items):
             done = call(self.run, item, inputs, rows, done, require_finite)
@@ -109,7 +110,7 @@ class TowerRunner:
         done: int,
         require_finite: bool,
     ) -> int:
-        """One batch of an item, of whose `rows` so many are `done`. Returns how many now are."""
+        """Encode one batch into `rows`, after the first `done`. Returns the new count done."""
         runner = self.runner
         binding, sizes = runner.binding(ENCODE), item.axes | axis_sizes(runner.ports, inputs)
         binding.bind(sizes, {})
