@@ -1,1 +1,1 @@
-"""From a checkpoint to a bundle, and the checks that the two agree."""
+"""Exports a checkpoint to a bundle, and checks that the two agree."""

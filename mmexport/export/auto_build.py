@@ -1,4 +1,4 @@
-"""The bundles that `mmexport run` builds when it is given a checkpoint."""
+"""Builds and caches a bundle when `mmexport run` is given a checkpoint."""
 
 from importlib.metadata import version
 from pathlib import Path
@@ -19,7 +19,7 @@ from mmexport.runtime.utils import key_of
 
 
 def cached_bundle(source: Source, load: LoadOptions, progress: Progress) -> Path:
-    """Builds, unless a whole bundle of these very files for this machine is there."""
+    """The cached bundle of this checkpoint for this machine, built if absent or damaged."""
     target, tower, decoder = (
         n and Target(n) for n in (load.target, load.tower_backend, load.decoder_backend)
     )
@@ -37,7 +37,7 @@ def cached_bundle(source: Source, load: LoadOptions, progress: Progress) -> Path
         if target.has_engines
     ]
     folder, pinned = locate_settings(source)
-    # A commit never changes, and its folder grows when the weights arrive.
+    # A hub commit identifies its files, whose list would change once the weights are downloaded.
     files = [] if pinned.revision else source_files(folder)
     stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
     key = key_of(version("mmexport"), wanted, builders, devices, pinned, stamps)

@@ -34,7 +34,7 @@ from mmexport.runtime.runners.tolerances import Check
 def build(
     source: Source, destination: Path, options: BuildOptions, progress: Progress
 ) -> tuple[Bundle, list[Check]]:
-    """Any failure, a failed probe included, leaves the destination as it was."""
+    """Build and check a bundle. Any failure, even of a probe, leaves `destination` unchanged."""
     destination = destination.resolve()  # "." would vanish when its folder is replaced
     check_destination(destination)
     wanted = with_defaults(named_targets(options, options.only_tower), options)
@@ -74,7 +74,7 @@ def build(
         manifest = exporter.export(progress)
         is_unmeasured = manifest.is_quantized and manifest.quality is None
         assess = calibration.assess if calibration and is_unmeasured else None
-        del model, exporter  # the builder needs the memory
+        del model, exporter  # the engine builder needs the memory
         bundle = Bundle(workspace.bundle, manifest)
         checks = finalize(bundle, plans, earlier, options, progress, assess)
     return Bundle.open(destination), checks

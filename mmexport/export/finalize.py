@@ -1,4 +1,4 @@
-"""From portable graphs to a checked bundle: the half of a build that needs no torch."""
+"""The half of a build that needs no torch: lowers graphs, builds engines and checks the bundle."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -39,7 +39,7 @@ def finalize(
     progress: Progress,
     assess: Callable[[Bundle], Quality] | None = None,
 ) -> list[Check]:
-    """Writes each target's files and the manifest. What `earlier` has is not made again."""
+    """Write and check each target's files and the manifest, reusing the `earlier` bundle's."""
     components = {component.name: component for component in bundle.manifest.components}
     stages: Stages = {}
     jobs: list[tuple[list[Stage], int, EngineJob]] = []
@@ -80,6 +80,7 @@ def finalize(
 def lower_stages(
     bundle: Bundle, component: Component, target: Target, plan: StagePlan
 ) -> list[Stage]:
+    """Cut a component's portable graph into the planned stages, and write each for `target`."""
     portable, stages = ir.load(bundle.file(component.portable_graph)), []
     for index, layers in enumerate(plan.stages):
         name = f"{component.name}.{index}" if len(plan.stages) > 1 else component.name
@@ -97,7 +98,7 @@ def lower_stages(
             lowering=plan.lowering,
             profiles=tuple(stage_profiles(component, target, plan.lowering).items()),
         )
-        (bundle.folder / stage.graph).unlink(missing_ok=True)  # it may be a link
+        (bundle.folder / stage.graph).unlink(missing_ok=True)  # it may be a hard link
         ir.save(model, bundle.folder / stage.graph)
         stages.append(stage)
     return stages
@@ -111,7 +112,7 @@ def _kept_stages(
     plan: StagePlan,
     progress: Progress,
 ) -> list[Stage]:
-    """Engines that cannot be built again now are kept, for as long as they fit."""
+    """The earlier stages to reuse. Engines that are not rebuilt are kept while they match."""
     if earlier is None or plan.builds_engines or target not in component.targets:
         return []
     if not any(stage.engine for stage in component.targets[target]):
@@ -138,7 +139,7 @@ def _linked(
 
 
 def _earlier_engine(earlier: Bundle | None, key: str) -> Engine | None:
-    """A bundle that has been copied brings its engines along."""
+    """The earlier bundle's engine with this key. A copied bundle's may not be in the cache."""
     if earlier is None or engine_cache_root() is None:
         return None
     targets = (each for c in earlier.manifest.components for each in c.targets.values())

@@ -1,4 +1,4 @@
-"""What a build is asked for."""
+"""The options of a build."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -30,7 +30,8 @@ class QuantizationOptions:
         return {self.decoder, self.tower} - {None, Scheme.NONE} != set()
 
     def scheme_of(self, component: str) -> Scheme:
-        """A tower loses much at 4 bits, and gains little: it is not bound by memory's speed."""
+        """A component's quantisation scheme. The tower follows the decoder, but int4 gives int8."""
+        # A tower is not bound by memory bandwidth, so at 4 bits it loses much and gains little.
         if component == "tower":
             return (
                 self.tower
@@ -54,7 +55,7 @@ def check_max_kl(max_kl: float | None, is_measured: bool) -> None:
 
 @dataclass(frozen=True)
 class BuildOptions:
-    """Whatever is left out has its default, or for a bundle, the value that it has now."""
+    """A build's options. An unset option takes its default, or in a rebuild the bundle's value."""
 
     targets: Sequence[Target] = ()
     precision: Precision | None = None
@@ -72,5 +73,5 @@ class BuildOptions:
 
     @property
     def device(self) -> int:
-        """The GPU that engines are built for, and that targets are judged on."""
+        """The GPU that engines are built for, and that decides which targets are usable."""
         return self.devices[0] if self.devices else 0

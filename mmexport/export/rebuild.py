@@ -31,7 +31,7 @@ from mmexport.runtime.runners.tolerances import Check
 def rebuild(
     source: Path, destination: Path | None, options: BuildOptions, progress: Progress
 ) -> tuple[Bundle, list[Check]]:
-    """In place, without a `destination`. Any failure leaves both folders as they were."""
+    """Rebuild a bundle, in place if `destination` is None. A failure changes neither folder."""
     source = source.resolve()
     destination = (destination or source).resolve()
     if source in destination.parents or destination in source.parents:
@@ -40,7 +40,7 @@ def rebuild(
     check_destination(destination)
     in_place = source == destination
     with staged(destination, progress, uses_kept=False) as workspace:
-        earlier = Bundle.open(source)  # only now, since another build may have changed it
+        earlier = Bundle.open(source)  # under the lock, as another build may have changed it
         manifest = _changed(earlier.manifest, options, in_place)
         options = replace(options, devices=manifest.devices)
         note_large_images(manifest, progress)
@@ -50,7 +50,7 @@ def rebuild(
         plans = plan_stages(manifest, wanted, options, progress)
         check_budget(manifest, plans, wanted, options.memory_budget)
         _carry_over(earlier, manifest, workspace.bundle, in_place)
-        if not is_bundle(destination):  # or else it keeps its own
+        if not is_bundle(destination):  # an existing bundle keeps its own user files
             copy_users_files(source, workspace.bundle, shutil.copy2)
         checks = finalize(Bundle(workspace.bundle, manifest), plans, earlier, options, progress)
     return Bundle.open(destination), checks
@@ -78,7 +78,8 @@ def _changed(manifest: Manifest, options: BuildOptions, in_place: bool) -> Manif
 
 
 def _targets(manifest: Manifest, options: BuildOptions, progress: Progress) -> BuildTargets:
-    """With none named, the bundle's own. So too for a component whose stages are to change."""
+    """The targets to rebuild: those named, or else the bundle's own."""
+    # A component whose stage count is given, with no target named, also takes its own targets.
     named = named_targets(options, only_tower=not manifest.decoders)
     check_precision(named.all, manifest.precision)
     schemes = {each.name: each.scheme for each in manifest.components}
@@ -107,12 +108,12 @@ def _own_targets(component: Component, options: BuildOptions, progress: Progress
 
 
 def _carry_over(earlier: Bundle, manifest: Manifest, folder: Path, in_place: bool) -> None:
-    """All but the files of targets and of dropped components."""
+    """Link or copy the tokenizer and each remaining component's weights, graph and probe."""
     kept = [name for component in manifest.components for name in component.exported_files]
     kept += [TOKENIZER_FILE] if manifest.decoders else []
     if not in_place:
         check_disk(folder, sum(earlier.file(name).stat().st_size for name in kept), 0)
-    # Two bundles cannot share a weights file: the onnx package refuses one that has two names.
+    # Two bundles cannot share a weights file: the onnx package refuses hard-linked files.
     carry = link if in_place else shutil.copyfile
     for name in kept:
         carry(earlier.file(name), folder / name)

@@ -1,4 +1,4 @@
-"""Writes a bundle so that it appears whole or not at all, with builds taking turns."""
+"""Replaces a bundle atomically, with helpers for locks, free disk space, hard links and fsync."""
 
 import ctypes
 import errno
@@ -48,14 +48,16 @@ def check_destination(destination: Path) -> None:
 
 @dataclass(frozen=True)
 class Workspace:
-    bundle: Path  # empty at first
-    kept: Path  # outlives an interruption
-    scratch: Path  # holds the bundle, and whatever else does not
+    """The temporary folders of one build."""
+
+    bundle: Path  # the new bundle, empty at first
+    kept: Path  # finished components, which survive an interruption
+    scratch: Path  # holds `bundle` and other temporary files, and is always deleted
 
 
 @contextmanager
 def staged(destination: Path, progress: Progress, uses_kept: bool = True) -> Iterator[Workspace]:
-    """Its `bundle` takes the destination's place if the block succeeds. Builds take turns."""
+    """Lock `destination` and yield a workspace, whose `bundle` replaces it on success."""
     root = destination.with_name(f".{destination.name}.building")
     scratch, kept, lock = root / "scratch", root / "kept", root / "lock"
     for other in destination.parent.glob(".*.building"):
@@ -91,13 +93,13 @@ def staged(destination: Path, progress: Progress, uses_kept: bool = True) -> Ite
         finally:
             for folder in [scratch] if spares_kept else [scratch, kept]:
                 shutil.rmtree(folder, ignore_errors=True)
-            with suppress(OSError):  # it holds what was kept, or the next build's lock
+            with suppress(OSError):  # `root` may still hold `kept`, or the next build's lock
                 lock.unlink()
                 root.rmdir()
 
 
 def copy_users_files(bundle: Path, folder: Path, copy: Callable[[str, str], object]) -> None:
-    """Whatever a bundle's folder holds that no build wrote, such as a README or a .git."""
+    """Copy the files in a bundle's folder that no build wrote, such as a README or .git."""
 
     def ignored(parent: str, names: list[str]) -> list[str]:
         return list(filter(_OURS.fullmatch, names if Path(parent) == bundle else ()))
@@ -107,13 +109,13 @@ def copy_users_files(bundle: Path, folder: Path, copy: Callable[[str, str], obje
 
 def _clear_scratch(root: Path) -> None:
     old, bundle = root / "scratch" / "old", root.with_name(root.stem[1:])
-    if old.exists() and not bundle.exists():  # killed in `_swap_in`
+    if old.exists() and not bundle.exists():  # a build was killed in `_swap_in`
         old.rename(bundle)
     shutil.rmtree(root / "scratch", ignore_errors=True)
 
 
 def _sweep(root: Path) -> None:
-    """What a killed build of another bundle left, in case that one is never built again."""
+    """Clean up after a killed build of another bundle, which may never be built again."""
     if (root / "kept").is_dir():
         with suppress(OSError), FileLock(root / "lock", timeout=0):  # a Timeout is an OSError
             _clear_scratch(root)
@@ -136,7 +138,7 @@ def _swap_in(folder: Path, destination: Path) -> None:
 
 
 def _exchange(first: Path, second: Path) -> bool:
-    """Swaps two folders in one step, where the system and the file system can."""
+    """Swap two folders atomically. Returns False if the OS or the file system cannot."""
     rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
     if rename is None:
         return False
@@ -145,7 +147,7 @@ def _exchange(first: Path, second: Path) -> bool:
 
 
 def check_disk(folder: Path, weights_bytes: int, engine_bytes: int) -> None:
-    """An engine is stored once where the cache and the bundle share a disk, and else on both."""
+    """Require enough free space. An engine cache on another disk needs its own copy of engines."""
     needs = [(folder, weights_bytes + engine_bytes)]
     cache = engine_cache_root() if engine_bytes else None
     if cache is not None and _existing(cache).stat().st_dev != _existing(folder).stat().st_dev:
@@ -166,7 +168,7 @@ def _existing(path: Path) -> Path:
 
 @contextmanager
 def locked(path: Path, progress: Progress, waiting: str) -> Iterator[None]:
-    """The system frees the lock however its holder ends."""
+    """Hold a file lock, which the OS releases even if this process is killed."""
     lock, has_waited = FileLock(path), False
     while not lock.is_locked:
         try:
@@ -175,7 +177,7 @@ def locked(path: Path, progress: Progress, waiting: str) -> Iterator[None]:
             if not has_waited:
                 progress(waiting)
             has_waited = True
-        except FileNotFoundError:  # its last holder removed the folder
+        except FileNotFoundError:  # the lock's last holder removed the folder
             path.parent.mkdir(parents=True, exist_ok=True)
     try:
         yield
@@ -184,7 +186,7 @@ def locked(path: Path, progress: Progress, waiting: str) -> Iterator[None]:
 
 
 def link(source: Path | str, destination: Path | str) -> None:
-    """A copy, where a hard link is impossible. Neither file may be written to afterwards."""
+    """Hard-link a file, or copy it if that fails. Neither path may be written to afterwards."""
     Path(destination).unlink(missing_ok=True)
     try:
         os.link(Path(source).resolve(), destination)
@@ -193,6 +195,6 @@ def link(source: Path | str, destination: Path | str) -> None:
 
 
 def flush(path: Path) -> None:
-    """Or a power cut could keep a file's new name, and lose its content."""
+    """Fsync a file, or a power cut after a rename could keep its name and lose its content."""
     with path.open("rb" if os.name == "posix" else "r+b") as file:
         os.fsync(file.fileno())

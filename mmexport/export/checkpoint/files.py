@@ -1,4 +1,4 @@
-"""The files of a checkpoint's folder, and what is wrong when one is not there."""
+"""Finds and reads the files in a checkpoint's folder, and explains any that are missing."""
 
 import json
 import os
@@ -14,14 +14,14 @@ INDEX_FILE = "model.safetensors.index.json"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 # Older quantisers leave config.json as it was.
 QUANTISER_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
-# In the repository of a whole image pipeline: the language model, and what it needs beside it.
+# In an image pipeline's repository: the language model's folder, and other files that it needs.
 NESTED_MODEL = "mllm"
 NESTED_COMPANIONS = ["mlp/config.json", f"mlp/{SINGLE_FILE}"]
 _LFS_POINTER = b"version https://git-lfs"
 
 
 def is_present(path: Path) -> bool:
-    """Refuses what only stands in for a file, since it must not pass for absent or for content."""
+    """Whether a file exists. Raises for a broken link, an unreadable file or a Git LFS pointer."""
     if not os.path.lexists(path):
         return False
     if not path.exists():
@@ -42,7 +42,7 @@ def is_present(path: Path) -> bool:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """An absent file reads as empty."""
+    """The JSON object in a file, or an empty dict if the file is absent."""
     if not is_present(path):
         return {}
     try:
@@ -57,7 +57,8 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def copy_without_bom(source: Path, folder: Path) -> None:
-    """transformers fails on a byte order mark in a config, and puts a template's in the prompt."""
+    """Copy a file into `folder` without its byte order mark."""
+    # transformers fails on the mark in a config, and puts a template's mark into the prompt.
     if source.suffix != ".json":
         (folder / source.name).write_bytes(source.read_bytes().removeprefix(BOM_UTF8))
     elif fields := read_json(source):
@@ -78,14 +79,14 @@ def model_folder(root: Path) -> Path:
 
 
 def source_files(root: Path) -> list[Path]:
-    """All that a build could read."""
+    """Every checkpoint file that a build could read."""
     folder = model_folder(root)
     paths = [*sorted(folder.iterdir()), *(folder.parent / name for name in NESTED_COMPANIONS)]
     return [path for path in paths if path.is_file()]
 
 
 def weight_files(folder: Path) -> list[str]:
-    """As in transformers, a single file wins over an index left beside it."""
+    """The weights files' names. As in transformers, a single file wins over an index."""
     if is_present(folder / SINGLE_FILE) or not is_present(folder / INDEX_FILE):
         return [SINGLE_FILE]
     weight_map = read_json(folder / INDEX_FILE).get("weight_map")
@@ -103,7 +104,7 @@ def weight_files(folder: Path) -> list[str]:
 
 
 def lacking(place: object, wanted: str, files: Iterable[Path]) -> MMExportError:
-    """Why a folder or a repository with these files has no `wanted`."""
+    """The error for a folder or repository that lacks `wanted`, with a remedy based on `files`."""
     paths = sorted(path for path in files if path.name != ADAPTER_WEIGHTS)
     by_suffix = {path.suffix: path.name for path in reversed(paths)}
     pickles = (path.name for path in paths if path.suffix in (".bin", ".pt", ".pth", ".ckpt"))

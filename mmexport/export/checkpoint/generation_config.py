@@ -1,4 +1,4 @@
-"""A checkpoint's generation config, as a bundle's sampling defaults."""
+"""Converts a checkpoint's generation config into a bundle's sampling defaults."""
 
 from typing import Annotated, Literal
 
@@ -13,7 +13,7 @@ _Stop = Annotated[str, Field(min_length=1)]
 
 
 class GenerationConfig(BaseModel):
-    """The defaults are those of transformers, apart from the length."""
+    """The fields of generation_config.json, with transformers' defaults except for the length."""
 
     do_sample: bool = False
     temperature: float = Field(1, ge=0)
@@ -45,7 +45,7 @@ class GenerationConfig(BaseModel):
 
 
 class UnusedFilters(BaseModel):
-    """Not implemented either, but without effect unless the model samples."""
+    """Sampling filters that are not implemented. They matter only if `do_sample` is set."""
 
     min_p: float = Field(0, le=0)
     typical_p: float = Field(1, ge=1)
@@ -60,7 +60,7 @@ def default_sampling(
     fields = checkpoint.json(file := "generation_config.json")
     text_config = given(checkpoint.config.get("text_config") or {})
     of_model = {**defaults, **text_config, **given(checkpoint.config)}
-    if not fields:  # transformers then takes them from the model's config
+    if not fields:  # transformers then reads the settings from the model's config
         file, fields = "config.json", of_model
     if lacks_end := fields.get("eos_token_id") is None:
         fields = {**fields, "eos_token_id": of_model.get("eos_token_id")}
@@ -69,7 +69,8 @@ def default_sampling(
         parse(UnusedFilters, fields, file)
     end = config.eos_token_id
     ends = [end] if isinstance(end, int) else list(end or ())
-    if lacks_end and tokenizer_end is not None and tokenizer_end not in ends:  # a fine-tune's
+    if lacks_end and tokenizer_end is not None and tokenizer_end not in ends:
+        # A fine-tune may set its own end token only in the tokenizer.
         ends.append(tokenizer_end)
     stop = config.stop_strings
     return SamplingDefaults(

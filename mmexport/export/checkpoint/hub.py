@@ -1,4 +1,4 @@
-"""Finding a checkpoint: a folder as it is, or a hub id by downloading only what is needed."""
+"""Finds a checkpoint or adapter by folder or hub id, downloading only the files needed."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -54,7 +54,7 @@ SLOW_TOKENIZER_FILES = ["merges.txt", "vocab.json"]
 
 
 def locate_settings(source: Source, files: Sequence[str] = SETTINGS_FILES) -> tuple[Path, Source]:
-    """The checkpoint's folder, perhaps without its weights, and its absolute path or its commit."""
+    """The checkpoint's folder, perhaps without weights, and `source` pinned to a path or commit."""
     folder = Path(source.model).expanduser()
     if folder.is_dir():
         if source.revision is not None:
@@ -79,7 +79,10 @@ def locate_settings(source: Source, files: Sequence[str] = SETTINGS_FILES) -> tu
 def locate(
     source: Source, check_config: Callable[[Mapping[str, Any]], object] | None = None
 ) -> tuple[Path, Source]:
-    """With the weights. `check_config` may refuse a model before they are downloaded."""
+    """The model's folder with its weights, and `source` pinned to a path or commit.
+
+    `check_config` may refuse the model before the weights are downloaded.
+    """
     root, pinned = locate_settings(source)
     folder = model_folder(root)
     _check_not_adapter(folder, source)
@@ -107,7 +110,7 @@ def locate_adapter(name: str) -> tuple[Path, str]:
 
 
 def _snapshot_in(entry: Path) -> Path:
-    """Of one model's entry in the hub cache."""
+    """The snapshot folder to use from one model's entry in the hub cache."""
     snapshots, main = entry / "snapshots", entry / "refs" / "main"
     if not snapshots.is_dir():
         return entry
@@ -124,7 +127,7 @@ def _snapshot_in(entry: Path) -> Path:
 
 
 def _check_not_adapter(folder: Path, source: Source) -> None:
-    """transformers applies an adapter that lies beside a model's own weights, too."""
+    """Refuse an adapter given as a model, or beside one, where transformers would apply it."""
     if not (adapter := read_json(folder / ADAPTER_CONFIG)):
         return
     if not any(is_present(folder / name) for name in ("config.json", SINGLE_FILE, INDEX_FILE)):
@@ -140,7 +143,7 @@ def _check_not_adapter(folder: Path, source: Source) -> None:
 
 
 def _require(source: Source, path: Path) -> None:
-    """Only the wanted files were downloaded, so the hub has to say what there is instead."""
+    """Raise if a file is missing. The download was partial, so ask the hub what else there is."""
     if not is_present(path):
         with _hub_errors(source):
             names = HfApi().list_repo_files(source.model, revision=source.revision)
@@ -161,7 +164,7 @@ def _hub_errors(source: Source) -> Iterator[None]:
 
 
 def _explain(error: BaseException, source: Source) -> str:
-    if isinstance(error.__cause__, HfHubHTTPError):  # reported as a miss in the cache
+    if isinstance(error.__cause__, HfHubHTTPError):  # the client reports it as a cache miss
         error = error.__cause__
     log_in = "run hf auth login or set HF_TOKEN"
     if isinstance(error, GatedRepoError):

@@ -1,4 +1,4 @@
-"""Merges a PEFT LoRA adapter into tensors as they are read, or refuses it by name."""
+"""Merges a PEFT LoRA adapter into tensors as they are read, and refuses unsupported settings."""
 
 import re
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from mmexport.graphs.definition import ModelDefinition, parse
 from mmexport.graphs.llama import HEADS
 from mmexport.runtime.errors import MMExportError
 
-# These affect only training, or only which tensors the file holds.
+# Settings that affect only training, or only which tensors the file holds.
 _HARMLESS_SETTINGS = {
     *("auto_mapping", "base_model_name_or_path", "peft_version", "revision", "task_type"),
     *("inference_mode", "lora_dropout", "eva_config", "runtime_config"),
@@ -40,13 +40,13 @@ class AdapterConfig(BaseModel):
     use_rslora: bool = False
     rank_pattern: dict[str, int] = {}  # the ranks are read from the tensors instead
     alpha_pattern: dict[re.Pattern[str], float] = {}
-    # Others, such as PiSSA, also change the base weights, which the adapter does not record.
+    # Other methods, such as PiSSA, change the base weights in ways the adapter does not record.
     init_lora_weights: bool | Literal["gaussian", "eva", "orthogonal"] = True
 
 
 @dataclass
 class Change:
-    """What an adapter holds for one tensor, by role."""
+    """An adapter's update to one base tensor. `parts` holds the adapter's tensors by role."""
 
     alpha: float
     use_rslora: bool
@@ -73,7 +73,7 @@ class Change:
         return not needs_factors or (self.weight_change or self).factors is not None
 
     def apply(self, base: torch.Tensor) -> torch.Tensor:
-        """In fp32. Raises RuntimeError if the shapes do not fit."""
+        """The merged tensor, in fp32. Raises RuntimeError if the shapes do not match."""
         parts = {role: stored.read().float() for role, stored in self.parts.items()}
         tensor = parts.get("replacement", base).to(torch.float32, copy=True)
         if "bias" in parts:
@@ -91,7 +91,7 @@ class Change:
 
 
 def read_adapter(folder: Path) -> dict[str, Change]:
-    """By the name that each tensor had in the model that was trained."""
+    """An adapter's changes, keyed by each tensor's name in the model that was trained."""
     fields = read_json(folder / ADAPTER_CONFIG)
     if not fields or not is_present(folder / ADAPTER_WEIGHTS):
         raise MMExportError(
@@ -112,7 +112,7 @@ def read_adapter(folder: Path) -> dict[str, Change]:
     for key, stored in read_headers(folder / ADAPTER_WEIGHTS, ShardReader()).items():
         name = key.removeprefix("base_model.model.")
         if (found := _KEY.fullmatch(name)) is None:  # modules_to_save, biases and saved embeddings
-            if ".original_module." in name:  # what a saved module replaced
+            if ".original_module." in name:  # the base module that a saved module replaced
                 continue
             module, _, kind = _WRAPPER.sub(".", name).rpartition(".")
             change_of(module, kind).parts["replacement"] = stored
@@ -134,7 +134,7 @@ def _names_module(pattern: re.Pattern[str], module: str) -> bool:
 
 
 def added_tokens(folder: Path) -> set[str]:
-    """Of the tokenizer that trainers save beside an adapter."""
+    """The added tokens of the tokenizer that trainers save beside an adapter."""
     records = [
         *read_json(folder / "tokenizer.json").get("added_tokens", []),
         *read_json(folder / "tokenizer_config.json").get("added_tokens_decoder", {}).values(),
@@ -150,6 +150,8 @@ def unmergeable(reason: str) -> MMExportError:
 
 
 class MergedCheckpoint(Checkpoint):
+    """A checkpoint whose tensors are read with a LoRA adapter merged in."""
+
     def __init__(self, base: Checkpoint, definition: ModelDefinition, adapter: Path) -> None:
         super().__init__(base.folder)
         self.stored = dict(base.stored)
@@ -182,19 +184,19 @@ class MergedCheckpoint(Checkpoint):
             ) from error
 
     def _store_tied_head(self, definition: ModelDefinition) -> None:
-        """An adapter acts on the embedding and the head apart, which may untie them."""
+        """List a tied embedding and head separately, since an adapter may untie them."""
         embedding, head = (definition.decoder[n].weights.get("tokens.weight") for n in (0, -1))
         if embedding is None or embedding != head:
             return
         shared, heads = self.stored[embedding.name], [f"{name}.weight" for name in HEADS]
-        if embedding.name in heads:  # stored only as the head; the embedding belongs by the norm
+        if embedding.name in heads:  # only the head is stored: use the final norm's prefix
             root = definition.decoder[-1].weights["norm.weight"].name.removesuffix("norm.weight")
             self.stored[f"{root}embed_tokens.weight"] = shared
         elif not any(name in self.stored for name in heads):
             self.stored[heads[0]] = shared
 
     def _spellings(self, name: str) -> Iterator[str]:
-        """transformers renames modules as it loads them, and differently in each version."""
+        """A tensor's possible names. Each transformers version renames modules differently."""
         yield name
         for roots in self._same_modules:
             for root in roots:

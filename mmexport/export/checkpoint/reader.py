@@ -1,4 +1,4 @@
-"""Reading a checkpoint folder. Nothing in it is executed or unpickled."""
+"""Reads a checkpoint's configs and tensors, without executing or unpickling anything."""
 
 import math
 from collections.abc import Collection, Iterable
@@ -26,7 +26,7 @@ from mmexport.runtime.errors import MMExportError
 
 _VALUES_PER_MAPPING = 1 << 26
 _PRECISIONS = {"F32": Precision.FP32, "F16": Precision.FP16, "BF16": Precision.BF16}
-# By the last part of a tensor's name.
+# The quantisation method that the last part of a tensor's name reveals.
 _QUANTISED = {
     "absmax": "bitsandbytes",
     "SCB": "bitsandbytes",
@@ -37,9 +37,9 @@ _QUANTISED = {
 
 
 class ShardReader:
-    """Keeps one file open for a few neighbouring tensors.
+    """Reads tensors from safetensors files, keeping a file open for a few consecutive reads.
 
-    A mapping that stayed open would keep every page resident, and opening parses a whole header.
+    A file left mapped would keep every page resident, but each reopening parses the whole header.
     """
 
     def __init__(self) -> None:
@@ -100,7 +100,8 @@ def _has_only_pickles(folder: Path) -> bool:
 
 
 def _is_channels_last(shape: tuple[int, ...]) -> bool:
-    """An image's kernel is square, and a recording's has fewer taps than channels."""
+    """Whether a convolution's weight has its channels last, as MLX stores it."""
+    # An image kernel is square, and an audio kernel has fewer taps than channels.
     if len(shape) == 3:
         return 1 < shape[1] < shape[2]
     return len(shape) > 3 and shape[-1] != shape[-2]
@@ -151,7 +152,7 @@ class Checkpoint:
 
     @property
     def video_processor(self) -> dict[str, Any]:
-        """In the order that transformers looks."""
+        """The video processor's settings, searched for in the same order as transformers."""
         nested = self.json("processor_config.json").get("video_processor")
         return nested or self.json("video_preprocessor_config.json") or self.image_processor
 
@@ -161,7 +162,7 @@ class Checkpoint:
 
     @property
     def precision(self) -> Precision:
-        """That of the largest tensor, since configs often misstate it."""
+        """The precision of the largest tensor, since configs often misstate the dtype."""
         largest = max(self.stored.values(), key=lambda stored: math.prod(stored.shape))
         return _PRECISIONS[largest.dtype]
 
@@ -169,6 +170,7 @@ class Checkpoint:
         return self.stored[name].read()
 
     def attach(self, sibling: str) -> dict[str, Any]:
+        """Add a sibling folder's tensors, named `sibling/KEY`, and return its config."""
         folder = self.folder.absolute().parent / sibling
         if not (config := read_json(folder / "config.json")):
             raise MMExportError(
@@ -180,7 +182,7 @@ class Checkpoint:
         return config
 
     def check_tensors(self, weights: Iterable[Weight], unused: Collection[str]) -> None:
-        """The stored tensors must be exactly those of the model that the config describes."""
+        """Require the stored tensors to be exactly those of the model that the config describes."""
         wanted = {
             source: shape
             for weight in weights

@@ -1,4 +1,4 @@
-"""A checkpoint's tokenizer and chat template, in the bundle's form."""
+"""Converts a checkpoint's tokenizer and chat template into the bundle's form."""
 
 import base64
 import json
@@ -35,6 +35,8 @@ _TOKENIZER_SETTINGS = (
 
 
 class TextAssets:
+    """A checkpoint's tokenizer, prompt format and sampling defaults, as a bundle stores them."""
+
     def __init__(self, checkpoint: Checkpoint, definition: TextDefinition) -> None:
         wrapper = _source_tokenizer(checkpoint, definition)
         source = wrapper.backend_tokenizer
@@ -59,7 +61,7 @@ class TextAssets:
         )
 
     def check_places_media(self) -> None:
-        """A fine-tune is sometimes saved with its language model's template."""
+        """Refuse a text-only chat template, which a fine-tune is sometimes saved with."""
         takes_images = "image" in self.prompt.placeholders
         item = Image.new("RGB", (1, 1)) if takes_images else Recording(np.zeros(1, np.float32), "")
         template, placed = ChatTemplate(self.prompt, self.tokenizer), []
@@ -89,7 +91,7 @@ def _source_tokenizer(checkpoint: Checkpoint, definition: TextDefinition) -> Any
             return loader.from_pretrained(copy, trust_remote_code=False)
     except MMExportError:
         raise
-    except Exception as error:  # it raises many types for a bad file
+    except Exception as error:  # transformers raises many types for a bad file
         reason = " ".join(str(error).split())[:300]
         raise MMExportError(
             f"cannot read the tokenizer in {folder} ({reason}): copy it from the base model"
@@ -97,7 +99,7 @@ def _source_tokenizer(checkpoint: Checkpoint, definition: TextDefinition) -> Any
 
 
 def _require_vocabulary(folder: Path, *forms: list[str]) -> list[str]:
-    """The first of `forms` whose files are all there."""
+    """The first list of file names in `forms` whose files all exist."""
     for names in forms:
         if all(is_present(folder / name) for name in names):
             return names
@@ -107,11 +109,11 @@ def _require_vocabulary(folder: Path, *forms: list[str]) -> list[str]:
 
 
 def _copy_tokenizer(checkpoint: Checkpoint, copy: Path) -> None:
-    """Copies the files that transformers needs. It would take a broken link for an absent file."""
+    """Copy the tokenizer's files, raising for a broken link, which transformers would ignore."""
     forms = ["tokenizer.json"], SLOW_TOKENIZER_FILES, ["tokenizer.model"]
     names = [*_TOKENIZER_SETTINGS, *_require_vocabulary(checkpoint.folder, *forms)]
     if "merges.txt" in names and checkpoint.json("tokenizer_config.json").get("tokenizer_class"):
-        names.remove("config.json")  # Tarsier2's would choose a class that cannot convert them
+        names.remove("config.json")  # Tarsier2's picks a class that cannot convert these files
     for name in names:
         copy_without_bom(checkpoint.folder / name, copy)
 
@@ -128,7 +130,8 @@ def _token(tokenizer: Tokenizer, wanted: int | str) -> str:
 
 
 def _guarded(source: Tokenizer, controls: Collection[str], visible: Collection[str]) -> Tokenizer:
-    """Control tokens match before `BREAKER` is deleted, and other added tokens after it."""
+    """A copy of the tokenizer in which `BREAKER` keeps a typed control token as plain text."""
+    # Special tokens match before the normaliser deletes `BREAKER`, and other added tokens after.
     fields = json.loads(source.to_str())
     for token in fields["added_tokens"]:
         is_control = token["content"] in controls or token["special"]
@@ -142,7 +145,7 @@ def _guarded(source: Tokenizer, controls: Collection[str], visible: Collection[s
 
 
 def _chat_template(checkpoint: Checkpoint) -> str:
-    """In the order that transformers' processors look."""
+    """The chat template, searched for in the same order as transformers' processors."""
     for name in ("processor_config.json", "chat_template.json"):
         if isinstance(template := checkpoint.json(name).get("chat_template"), str):
             return template
@@ -160,13 +163,13 @@ def _chat_template(checkpoint: Checkpoint) -> str:
 
 
 def _without_training_tags(template: str) -> str:
-    """transformers' `generation` block only marks the text that a trainer scores."""
+    """The template without transformers' `generation` tags, which only mark text for a trainer."""
     template = re.sub(r"(\{%[-+]?\s*)generation\b", r"\1if true", template)
     return re.sub(r"(\{%[-+]?\s*)endgeneration\b", r"\1endif", template)
 
 
 def _renders_strings(template: ChatTemplate) -> bool:
-    """Some templates take a string for a list of parts, and silently drop its text."""
+    """Whether the template renders string content. Some expect parts, and silently drop it."""
     try:
         return "marker" in template.render([Turn("user", ("marker",), is_plain=True)])
     except MMExportError:
@@ -174,14 +177,15 @@ def _renders_strings(template: ChatTemplate) -> bool:
 
 
 def convert_rank_file(path: Path, split_pattern: str, added: Mapping[str, Any]) -> Tokenizer:
-    """`added` is tokenizer_config.json's `added_tokens_decoder`. Raises ValueError."""
+    """Convert a tiktoken rank file into a BPE tokenizer. Raises ValueError for a bad file."""
+    # `added` is `added_tokens_decoder` from tokenizer_config.json.
     alphabet = bytes_to_unicode()
     rows = (line.split() for line in path.read_bytes().splitlines() if line)
     ranks = {
         "".join(alphabet[byte] for byte in base64.b64decode(token, validate=True)): int(rank)
         for token, rank in rows
     }
-    # tiktoken joins whichever neighbours make the lowest rank, so each split is a merge.
+    # tiktoken joins the pair that gives the lowest rank, so every split of a token is a merge.
     merges = [
         (token[:cut], token[cut:])
         for token in sorted(ranks, key=ranks.__getitem__)

@@ -1,6 +1,6 @@
 """Runs the engine builder on one graph, and reads its log for failures, sizes and kernels.
 
-NVIDIA does not document the list of kernels. It was read from TensorRT-RTX 1.7.
+NVIDIA does not document the log's kernel list. The parser follows TensorRT-RTX 1.7's output.
 """
 
 import json
@@ -31,12 +31,12 @@ from mmexport.runtime.errors import MMExportError, ShortageError
 from mmexport.runtime.utils import key_of, version_numbers
 
 WORKER = Path(__file__).with_name("worker.py")
-# TensorRT only warns of these, and then builds an engine that gives wrong answers.
+# TensorRT only warns of these faults, and then builds an engine that gives wrong answers.
 FATAL_WARNINGS = ("Unused Input", "not self-consistent")
 # Which shapes have a fused kernel depends on the version and the GPU, so the builder is asked.
 NO_FUSED_KERNEL = "not supported by a dedicated kernel"
 _OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemory|insufficient memory|bad_alloc", re.I)
-_FLAGS = "__LUNOWUD"  # the variable that turns off optimisations in the builder
+_FLAGS = "__LUNOWUD"  # the environment variable that turns off builder optimisations
 _SIGKILL = 9  # which Windows' signal module lacks
 
 _LINE = re.compile(r"^\s*Name: (.*?), LayerType: (\w+), .*$", re.MULTILINE)
@@ -60,7 +60,7 @@ def profile_shapes(component: Component, stage: Stage) -> list[dict[str, list[tu
 
 @dataclass(frozen=True)
 class EngineJob:
-    """Builds the stage's graph into an engine beside it, for the bundle's first GPU."""
+    """The build of one stage's graph into an engine beside it, for the bundle's first GPU."""
 
     bundle: Bundle
     target: Target
@@ -81,7 +81,7 @@ class EngineJob:
 
     @cached_property
     def _flags(self) -> str | None:
-        """The user's, and from Blackwell on those that NVIDIA's own LLM runtime needs."""
+        """The user's builder flags, plus those NVIDIA's own LLM runtime needs from Blackwell on."""
         own, gpu = os.environ.get(_FLAGS), self._device
         is_affected = self.target == Target.TENSORRT and gpu and gpu.capability >= BLACKWELL
         if is_affected and version_numbers(builder_version(self.target)) >= (10, 13):
@@ -135,14 +135,14 @@ class EngineJob:
         return sizes
 
     def _capabilities(self) -> list[str]:
-        """With none, TensorRT-RTX builds for Ampere and later."""
+        """The compute capabilities for TensorRT-RTX. An empty list means Ampere and later."""
         listed = rtx_capabilities(self.component.scheme, self._device)
         return [] if listed == rtx_capabilities(Scheme.NONE, None) else [f"SM{n}" for n in listed]
 
     def _run(self, unfused_attention: bool) -> tuple[int, str]:
-        is_rtx = self.target == Target.TENSORRT_RTX  # which times nothing
+        is_rtx = self.target == Target.TENSORRT_RTX  # it times no kernels
         identity = builder_version(self.target), self.gpu
-        self.path.unlink(missing_ok=True)  # it may be a link
+        self.path.unlink(missing_ok=True)  # it may be a hard link
         with (
             tempfile.TemporaryDirectory(dir=self.bundle.folder.parent) as scratch,
             nullcontext() if is_rtx else timing_cache(Path(scratch, "t"), *identity) as timings,
@@ -184,7 +184,7 @@ def _error_lines(log: str) -> list[str]:
 
 
 def _ran_out_of_memory(exit_code: int, log: str) -> bool:
-    """Warnings do not count: the builder skips a kernel that it has no room to time."""
+    """Whether the builder ran out of memory. Warnings only mean that it skipped some kernel."""
     is_logged = any(map(_OUT_OF_MEMORY.search, _error_lines(log)))
     return exit_code == -_SIGKILL or (exit_code != 0 and is_logged)
 
@@ -213,6 +213,8 @@ class Operand:
 
 @dataclass(frozen=True)
 class Kernel:
+    """One kernel from the builder's log."""
+
     name: str
     kind: str
     profile: int
@@ -223,7 +225,7 @@ class Kernel:
         return _FUSED_ATTENTION.search(self.name) is not None
 
     def operands(self, role: str) -> list[Operand]:
-        """`role` is Inputs, Constants or Outputs."""
+        """The kernel's tensors in one `role`: "Inputs", "Constants" or "Outputs"."""
         listed = re.search(rf"{role}: \[(?:| \{{.*?\}})\],", self.line)
         return [
             Operand(name, tuple(map(int, re.findall(r"-?\d+", shape))), dtype)
@@ -237,7 +239,7 @@ def kernel_list(log: str) -> str:
 
 
 def kernels_in(log: str) -> list[Kernel]:
-    """Only some lines name their profile, but those of one compiled region share it."""
+    """The kernels in a log. Only some lines name a profile, but a compiled region shares one."""
     kernels: list[Kernel] = []
     for _, region in groupby(_LINE.finditer(log), lambda line: re.findall(r"_myl\d+", line[1])):
         lines = list(region)
@@ -249,7 +251,7 @@ def kernels_in(log: str) -> list[Kernel]:
 
 
 def is_attention_fused(kernels: Sequence[Kernel]) -> bool | None:
-    """In every profile. None if the builder listed no kernels of its own making."""
+    """Whether every profile has fused attention. None if no generated kernels were listed."""
     if not any(kernel.kind == "kgen" for kernel in kernels):
         return None
     fused = {kernel.profile for kernel in kernels if kernel.is_fused_attention}

@@ -1,4 +1,4 @@
-"""Engines kept between builds, under a key that covers all that they were built from."""
+"""Caches engines and kernel timings between builds, keyed by everything they depend on."""
 
 import shutil
 from collections.abc import Callable, Iterator
@@ -16,7 +16,7 @@ from mmexport.runtime.utils import key_of, replacing
 
 
 def find_engine(key: str) -> tuple[Engine, Path] | None:
-    """An entry counts only if its file still has the digest that its record gives."""
+    """The cached engine's record and file, or None if absent or the file's digest has changed."""
     if (root := engine_cache_root()) is None:
         return None
     entry = root / "engines" / key
@@ -28,7 +28,7 @@ def find_engine(key: str) -> tuple[Engine, Path] | None:
 
 
 def cached_engine(key: str, path: Path, build: Callable[[], Engine], progress: Progress) -> Engine:
-    """Puts the engine at `path`: from the cache, or by `build`, which writes it there."""
+    """Put the engine at `path`: from the cache, or by calling `build`, which writes it there."""
     if (root := engine_cache_root()) is None:
         return build()
     entry = root / "engines" / key
@@ -61,7 +61,7 @@ def _store(entry: Path, engine: Engine, path: Path) -> None:
 
 @contextmanager
 def timing_cache(private: Path, *identity: object) -> Iterator[Path | None]:
-    """The builder gets a copy, which is kept if it succeeds: a killed one can damage nothing."""
+    """Yield a copy of the timing cache, kept on success, so a killed builder damages nothing."""
     if (root := engine_cache_root()) is None:
         yield None
         return

@@ -1,1 +1,1 @@
-"""From a portable graph to one target's."""
+"""Rewrites a portable graph for each target."""

@@ -46,7 +46,7 @@ def lower_for_cpu(model: ir.Model, component: Component, precision: Precision) -
 
 
 def fuse_attention(model: ir.Model) -> None:
-    """Attention becomes MultiHeadAttention, whose memory is linear in the patches."""
+    """Replace Attention with MultiHeadAttention, whose memory is linear in the patch count."""
     for node in nodes_of(model, "Attention"):
         edit = Editor(node)
         heads = node.attributes.get_int("q_num_heads")
@@ -58,9 +58,9 @@ def fuse_attention(model: ir.Model) -> None:
 
 
 def fuse_cached_attention(model: ir.Model) -> None:
-    """CachedAttention becomes GroupQueryAttention, which appends to a shared buffer in place.
+    """Replace CachedAttention with GroupQueryAttention, which appends to the KV cache in place.
 
-    That op takes one sequence of any length, or any number of sequences of one row.
+    That op takes one sequence of any length, or any number of sequences of one token each.
     """
     lengths: list[ir.Value] = []
     for node in nodes_of(model, "CachedAttention"):
@@ -81,7 +81,7 @@ def fuse_cached_attention(model: ir.Model) -> None:
 
 
 def fold_factors_into_norms(model: ir.Model) -> None:
-    """ONNX Runtime multiplies the constants as it loads the graph."""
+    """Fold smoothing factors into the norm before them. ONNX Runtime multiplies them at load."""
     for node in nodes_of(model, "Mul"):
         x, factors = inputs_of(node)
         norm = x.producer()
@@ -95,7 +95,7 @@ def fold_factors_into_norms(model: ir.Model) -> None:
 
 
 def fold_factors_into_gated_scales(model: ir.Model) -> None:
-    """Those of a gated MLP's last matmul go into the scales of the columns that are not gates."""
+    """Fold a gated MLP's down-projection smoothing factors into its up-projection's scales."""
     for node in nodes_of(model, "Mul"):
         gated, factors = inputs_of(node)
         if not factors.is_initializer() or not (path := _made_by(gated, "Mul")):
@@ -117,7 +117,7 @@ def fold_factors_into_gated_scales(model: ir.Model) -> None:
 
 
 def _made_by(value: ir.Value, *op_types: str) -> list[ir.Node]:
-    """The nodes behind it, by their first inputs, if they are of those types and serve only it."""
+    """The producers of `value`, following first inputs, if they are single-use `op_types`."""
     path = []
     for op_type in op_types:
         node = value.producer()
@@ -129,7 +129,7 @@ def _made_by(value: ir.Value, *op_types: str) -> list[ir.Node]:
 
 
 def add_inside_norms(model: ir.Model) -> None:
-    """A residual's sum and the norm that follows it become one node, which gives both."""
+    """Fuse each residual Add and the norm after it into one node that outputs both results."""
     for norm in nodes_of(model, "RMSNormalization"):
         total, weight = inputs_of(norm)
         add = total.producer()
@@ -145,7 +145,7 @@ def add_inside_norms(model: ir.Model) -> None:
 
 
 def rotate_inside_attention(model: ir.Model) -> None:
-    """GroupQueryAttention also splits and turns Q, K and V, by a table that it looks rows up in."""
+    """Move the Q/K/V split and the rotary embedding into GroupQueryAttention."""
     tables: list[ir.Value] = []
     for node in nodes_of(model, "GroupQueryAttention"):
         query, _, value, *others = inputs_of(node)
@@ -162,7 +162,7 @@ def rotate_inside_attention(model: ir.Model) -> None:
 
 
 def _tables(edit: Editor, angles: list[ir.Value], total: ir.Value) -> list[ir.Value]:
-    """The new rows' cosines and sines, padded to the length that the op checks; and their rows."""
+    """The new tokens' cosine and sine tables, padded to the length the op checks, and indices."""
     rows = edit("Shape", angles[0], end=2)
     places = edit("Range", edit.constant(0), edit("ReduceProd", rows, keepdims=0), edit.constant(1))
     spare = edit("Mul", edit("Cast", total, to=ir.DataType.INT64), edit.constant([0, 0, 1, 0]))

@@ -1,7 +1,7 @@
 """The passes for ONNX Runtime's CUDA provider: attention in the forms that it fuses.
 
-A decoder's lengths stay on the device. The host reads only the shape of `cache_rows`, so a decode
-step can be captured.
+A decoder's sequence lengths stay on the device. The host reads only the shape of `cache_rows`, so a
+decode step can be captured as a CUDA graph.
 """
 
 import math
@@ -29,13 +29,12 @@ from mmexport.runtime.bundle.components import Component
 from mmexport.runtime.enums import Precision
 
 FLOAT, FLOAT16 = ir.DataType.FLOAT, ir.DataType.FLOAT16
+BF16, FP32 = ir.DataType.BFLOAT16, ir.DataType.FLOAT
 TENSOR_SCATTER_OPSET, TENSOR_SCATTER_IR_VERSION = 24, 12
 _MULTI_HEAD = "com.microsoft::MultiHeadAttention"
 _BIAS_ROWS = 8  # MultiHeadAttention is fused with an fp16 bias only for multiples of this
 # Added to masked scores. The kernel multiplies them by log2(e), which must not overflow.
 _MASKED = {FLOAT16: -65504, FLOAT: -1e30}
-
-BF16, FP32 = ir.DataType.BFLOAT16, ir.DataType.FLOAT
 
 
 def lower_for_cuda(model: ir.Model, component: Component, precision: Precision) -> None:
@@ -57,9 +56,10 @@ def lower_for_cuda(model: ir.Model, component: Component, precision: Precision) 
 
 
 def fuse_tower_attention(model: ir.Model, precision: Precision) -> None:
-    """ONNX's Attention stays for bf16, where only it gets flash attention, and for masks.
+    """Replace a tower's Attention with MultiHeadAttention, except in bf16 or with an fp32 mask.
 
-    But fp16 must also run on ONNX Runtime 1.23, which has no CUDA kernel for that op.
+    In bf16 only ONNX's Attention gets flash attention. It also suits masks, but fp16 must run on
+    ONNX Runtime 1.23, which has no CUDA kernel for that op.
     """
     for node in nodes_of(model, "Attention"):
         edit, tensors = Editor(node), inputs_of(node)
@@ -79,7 +79,7 @@ def _window_rows(model: ir.Model) -> int:
 
 
 def _with_bias(edit: Editor, heads: int, rows: int, *inputs: ir.Value) -> ir.Value:
-    """Given as a mask, it would take MultiHeadAttention's unfused path."""
+    """MultiHeadAttention with the mask as an additive bias. A mask would take the unfused path."""
     *tensors, mask = inputs
     bias = _bias(edit, mask, FLOAT16)
     if spare := -rows % _BIAS_ROWS:
@@ -91,10 +91,10 @@ def _with_bias(edit: Editor, heads: int, rows: int, *inputs: ir.Value) -> ir.Val
 
 
 def group_over_window(model: ir.Model) -> None:
-    """CachedAttention becomes GroupQueryAttention, with the window as its total length.
+    """Replace CachedAttention with GroupQueryAttention, with the window as its total length.
 
-    Its kernels take each slot's true length from the device. The total only sizes their
-    workspace, and marks a first chunk if it equals the new rows, which then is one.
+    The kernels read each slot's true length on the device. The total only sizes their workspace,
+    and signals a first chunk if it equals the new token count, which happens only in a first chunk.
     """
     lengths: list[ir.Value] = []
     for node in nodes_of(model, "CachedAttention"):
@@ -117,9 +117,9 @@ def group_over_window(model: ir.Model) -> None:
 
 
 def attend_to_window(model: ir.Model) -> None:
-    """CachedAttention becomes TensorScatter, and a masked Attention over the window.
+    """Replace CachedAttention with TensorScatter and a masked Attention over the window.
 
-    The query heads of one key head become rows, since fp32 has no fused kernel for grouped heads.
+    fp32 has no fused kernel for grouped heads, so each KV head's query heads are stacked as rows.
     """
     shared: list[ir.Value] = []
     for node in nodes_of(model, "CachedAttention"):
@@ -151,7 +151,7 @@ def attend_to_window(model: ir.Model) -> None:
 def _visible(
     edit: Editor, window: ir.Value, query: ir.Value, past_lengths: ir.Value, group: int
 ) -> ir.Value:
-    """[batch, 1, new rows x group, window]: the causal mask."""
+    """The causal mask, of shape [batch, 1, new tokens x group, window]."""
     column = edit("Unsqueeze", _new_rows(edit, window, query), edit.constant([1]))
     for_each_head = edit("Expand", column, edit.constant([1, group]))
     past = edit("Unsqueeze", past_lengths, edit.constant([1, 2, 3]))
@@ -160,7 +160,7 @@ def _visible(
 
 
 def _new_rows(edit: Editor, window: ir.Value, query: ir.Value) -> ir.Value:
-    """0, 1, 2 and so on. Arithmetic on a shape would draw `past_lengths` to the host."""
+    """The new tokens' indices. Computing them from a shape would copy `past_lengths` to host."""
     return _first(edit, window, edit("Shape", query, start=1, end=2), axis=0)
 
 
@@ -173,7 +173,7 @@ def _bias(edit: Editor, mask: ir.Value, dtype: ir.DataType) -> ir.Value:
 
 
 def pad_in_fp32(model: ir.Model) -> None:
-    """In a bf16 graph. Triton's ONNX Runtime, 1.28, has no such Pad on any provider."""
+    """Run a bf16 graph's Pads in fp32. Triton's ONNX Runtime 1.28 has no bf16 Pad at all."""
     for node in nodes_of(model, "Pad"):
         edit, (x, *others) = Editor(node), node.inputs
         padded = edit("Pad", edit("Cast", x, to=FP32), *others, **node.attributes)

@@ -10,10 +10,8 @@ import onnx_ir as ir
 from mmexport.runtime.bundle.contract import CACHE_ROWS
 
 OWN_DOMAIN = "mmexport"
-
-
 FLOAT = ir.DataType.FLOAT
-TOP_K_GROUP = 128  # scores that are first reduced to their best
+TOP_K_GROUP = 128  # scores in each group of the two-step top-k
 
 
 def nodes_of(model: ir.Model, op_type: str) -> list[ir.Node]:
@@ -38,13 +36,13 @@ def cache_heads_and_dim(cache: ir.Value) -> tuple[int, int]:
 
 
 def add_cache_rows(model: ir.Model) -> ir.Value:
-    """A new input, 0, 1, 2 and so on, whose length is the window: the cache's rows to read."""
+    """Add an input of 0, 1, 2 and so on, whose length is the window of the KV cache to read."""
     model.graph.inputs.append(numbers := ir.val(CACHE_ROWS, ir.DataType.INT32, ["window"]))
     return numbers
 
 
 class Editor:
-    """Builds nodes in front of `node`, under its name, and can then put them in its place."""
+    """Inserts nodes before `node`, named after it, and can then replace `node` with them."""
 
     def __init__(self, node: ir.Node) -> None:
         assert node.graph is not None
@@ -55,7 +53,7 @@ class Editor:
     def add(
         self, op: str, inputs: Iterable[ir.Value | None], outputs: int, **attributes: Any
     ) -> Sequence[ir.Value]:
-        """`op` may have a domain, as in `trt::TRT_Attention`."""
+        """Insert a node and return its outputs. `op` may have a domain: `trt::TRT_Attention`."""
         domain, _, op_type = op.rpartition("::")
         name = self.name(op_type)
         node = ir.node(
@@ -81,16 +79,16 @@ class Editor:
         return value
 
     def padded(self, x: ir.Value | None, spare: int) -> ir.Value:
-        """With zeros at the end of its last axis."""
+        """`x` with `spare` zeros appended to its last axis."""
         assert x is not None
         return self("Pad", x, self.constant([0, spare]), None, self.constant([-1])) if spare else x
 
     def front(self, x: ir.Value, size: int, spare: int) -> ir.Value:
-        """Without the `spare` values at the end of its last axis."""
+        """The first `size` values of the last axis of `x`, dropping `spare` values of padding."""
         return self("Slice", x, *(self.constant([n]) for n in (0, size, -1))) if spare else x
 
     def split_heads(self, x: ir.Value, heads: int, dim: int) -> ir.Value:
-        """[batch, rows, heads x dim] to [batch, heads, rows, dim]."""
+        """Rearrange [batch, tokens, heads x dim] into [batch, heads, tokens, dim]."""
         by_head = self("Reshape", x, self.constant([0, 0, heads, dim]))
         return self("Transpose", by_head, perm=[0, 2, 1, 3])
 
@@ -100,18 +98,18 @@ class Editor:
         )
 
     def scaled(self, x: ir.Value, factor: float, dtype: ir.DataType | None) -> ir.Value:
-        """The factor stays fp32, since its rounding error would be the same in every value."""
+        """`x` times `factor`, in fp32, since a rounded factor would bias every value alike."""
         wide = self("Cast", x, to=ir.DataType.FLOAT)
         return self("Cast", self("Mul", wide, self.constant(factor, ir.DataType.FLOAT)), to=dtype)
 
     def total_lengths(self, cached_attention: ir.Node) -> ir.Value:
-        """[batch] int32: the rows that each slot holds once the new ones are added."""
+        """Each KV cache slot's length once the new tokens are added, as [batch] int32."""
         query, *_, past_lengths = inputs_of(cached_attention)
         rows = self("Cast", self("Shape", query, start=1, end=2), to=ir.DataType.INT32)
         return self("Add", past_lengths, rows)
 
     def replace(self, outputs: Sequence[ir.Value]) -> None:
-        """Outputs of the node beyond these must be unused."""
+        """Replace the node's first outputs with `outputs`, and remove it. Others must be unused."""
         old = self._node.outputs[: len(outputs)]
         ir.convenience.replace_all_uses_with(old, outputs, replace_graph_outputs=True)
         self._graph.remove(self._node, safe=True)
@@ -124,13 +122,13 @@ class Editor:
 
 
 def find_best_by_groups(model: ir.Model) -> None:
-    """One thread block runs each row of a TopK, so it gets only the groups with the highest maxima.
+    """Split the TopK over the vocabulary in two, since one thread block runs each row of a TopK.
 
-    The k best scores lie in the k best groups.
+    The k best scores lie in the k groups with the highest maxima, so only those are searched.
     """
     for node in nodes_of(model, "TopK"):
         scores, k = inputs_of(node)
-        if not scores.is_graph_output():  # a router's, which are few
+        if not scores.is_graph_output():  # an expert router has few scores
             continue
         size, count = _last_size(scores), _last_size(node.outputs[0])
         groups = math.ceil(size / TOP_K_GROUP)

@@ -31,13 +31,14 @@ def lower(
 
 
 def fix_context(model: ir.Model, rows: int) -> None:
+    """Give the `context` axis of the graph's inputs and outputs a fixed size."""
     for value in (*model.graph.inputs, *model.graph.outputs):
         assert value.shape is not None
         value.shape = ir.Shape([rows if axis == "context" else axis for axis in value.shape])
 
 
 def stage_graph(model: ir.Model, layers: range) -> ir.Model:
-    """A step that is no layer stays with the layer before it, or else with the first."""
+    """The subgraph of `layers`. Other steps join the layer before them, or else the first."""
     graph, layer, nodes = model.graph, 0, []
     for node in graph:
         if match := _LAYER.match(str(node.name)):
@@ -56,7 +57,7 @@ def stage_graph(model: ir.Model, layers: range) -> ir.Model:
         if not value.is_graph_output() and not inside.issuperset(value.consumers())
     ]
     part = ir.convenience.extract(graph, inputs, outputs)
-    # They come in no fixed order, and the engine cache goes by the graph's bytes.
+    # Initializers are extracted in no fixed order, and the engine cache hashes the graph's bytes.
     for name in sorted(part.initializers):
         part.register_initializer(part.initializers.pop(name))
     return ir.Model(part, ir_version=model.ir_version, producer_name=model.producer_name)

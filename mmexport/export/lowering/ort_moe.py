@@ -1,4 +1,4 @@
-"""Routed experts as ONNX Runtime's MoE and QMoE, which compute only those that were chosen."""
+"""Lowers routed experts to ONNX Runtime's MoE and QMoE, which compute only the chosen experts."""
 
 from typing import Any
 
@@ -16,14 +16,15 @@ _LEAST_RATIO = 1e-30  # stands for zero, so that the kernel's softmax sees no in
 
 
 def fuse_experts(model: ir.Model) -> None:
-    """MoE insists on routing by softmax and top-k, which turn logarithms back into our weights."""
+    """Replace RoutedExperts with MoE or QMoE, for the CPU provider."""
+    # The op always routes by softmax and top-k, so it gets the logarithms of the routing weights.
     for node in nodes_of(model, "RoutedExperts"):
         edit = Editor(node)
         x, weights, gate_up, down = inputs_of(node)
         stacks = [*filter(None, map(StoredQuantized.from_value, (gate_up, down)))]
         dtype = stacks[0].scales.dtype if stacks else gate_up.dtype
 
-        if dtype != FLOAT:  # the only type of its CPU kernels
+        if dtype != FLOAT:  # MoE's CPU kernels take only fp32
             x, gate_up, down = (edit("Cast", v, to=FLOAT) for v in (x, gate_up, down))
         op, options = "MoE", {}
         if stacks:
@@ -55,7 +56,7 @@ def routing_of(routed_experts: ir.Node) -> dict[str, Any]:
 
 
 def _packed_for_cpu(edit: Editor, stack: StoredQuantized) -> tuple[ir.Value, ir.Value]:
-    """Unsigned, and packed along the inputs."""
+    """Expert weights, unsigned and packed along the input axis, and their scales."""
     (count, inputs, outputs), bits = stack.shape, stack.values.dtype.bitwidth
 
     def values() -> Array:
@@ -71,6 +72,7 @@ def _packed_for_cpu(edit: Editor, stack: StoredQuantized) -> tuple[ir.Value, ir.
 
 
 def fuse_routed_experts(model: ir.Model) -> None:
+    """Replace RoutedExperts with MoE or QMoE, for the CUDA provider."""
     for node in nodes_of(model, "RoutedExperts"):
         edit = Editor(node)
         x, weights, gate_up, down = inputs_of(node)
@@ -86,7 +88,7 @@ def fuse_routed_experts(model: ir.Model) -> None:
 
 
 def _scores(edit: Editor, weights: ir.Value) -> ir.Value:
-    """Logarithms, which the op's softmax turns back into the weights.
+    """The logarithms of the routing weights, which the op's softmax turns back into weights.
 
     They must be 16-bit. Taken relative to the largest weight, they are near zero where it matters,
     and lose less than rounding the weights themselves would.

@@ -1,7 +1,7 @@
-"""Quantised matmuls as ONNX Runtime's integer kernels, for the CPU and for CUDA.
+"""Lowers quantised matmuls and embeddings to ONNX Runtime's kernels, for the CPU and CUDA.
 
-It turns DequantizeLinear and MatMul into MatMulNBits by itself, which serves for the CPU. For CUDA
-we write that op, since it would do so neither in bf16 nor once for all loads.
+ONNX Runtime fuses DequantizeLinear and MatMul into MatMulNBits itself, which is enough on the CPU.
+For CUDA we write that op, since the fusion skips bf16 and would be repeated at every load.
 """
 
 import numpy as np
@@ -14,24 +14,23 @@ from mmexport.runtime.bundle.contract import BLOCK
 from mmexport.runtime.utils import Array
 
 FLOAT, INT8, UINT8 = ir.DataType.FLOAT, ir.DataType.INT8, ir.DataType.UINT8
+INT4, INT8, UINT8 = ir.DataType.INT4, ir.DataType.INT8, ir.DataType.UINT8
 _SMALL_MATRIX = 1 << 21
 _INTEGER_MATMUL = "com.microsoft::MatMulIntegerToFloat"
-_QUANTIZE = "com.microsoft::QuantizeLinear"  # ONNX Runtime 1.23 lacks that of opset 23
-
-INT4, INT8, UINT8 = ir.DataType.INT4, ir.DataType.INT8, ir.DataType.UINT8
-# The inputs that share a scale, and what the outputs must be a multiple of.
+_QUANTIZE = "com.microsoft::QuantizeLinear"  # ONNX Runtime 1.23 lacks opset 23's version
+# MatMulNBits layouts: (inputs that share a scale, what the output count must be a multiple of).
 _DIRECT_FORM = BLOCK, 8
 _TILED_FORM = 32, 64  # CUTLASS's kernels, for larger batches
 
 
 def unsigned(levels: Array, bits: int) -> Array:
-    """Signed levels, offset by half their range and packed along the last axis."""
+    """Offset signed integers by half their range, and pack 4-bit ones along the last axis."""
     raised = levels.view(np.uint8) + np.uint8(1 << bits - 1)
     return raised if bits == 8 else raised[..., 0::2] | raised[..., 1::2] << 4
 
 
 def restore_only_rows_in_use(model: ir.Model) -> None:
-    """Or else each run would restore a whole table."""
+    """Avoid dequantising a whole embedding table in each run, for a lookup or for the head."""
     for node in nodes_of(model, "Gather"):
         table, ids = inputs_of(node)
         if StoredQuantized.from_value(table):
@@ -41,11 +40,10 @@ def restore_only_rows_in_use(model: ir.Model) -> None:
             edit.replace([edit("Mul", rows, own)])
     for node in nodes_of(model, "Gemm"):
         x, table, *_ = inputs_of(node)
-        if stored := StoredQuantized.from_value(
-            table
-        ):  # the head. The Transpose is folded on loading.
+        # The head. ONNX Runtime folds the Transpose as it loads the graph.
+        if stored := StoredQuantized.from_value(table):
             edit, values = Editor(node), inputs_of(producer_of(table))[0]
-            # Its own name for them: scales that a tied embedding shares would stop the fusion.
+            # A separate initializer: scales shared with a tied embedding would stop the fusion.
             scales = seen_as(edit, stored.scales, stored.scales.dtype, stored.scales.shape.numpy())
             restored = edit(
                 "DequantizeLinear", edit("Transpose", values, perm=[1, 0]), scales, axis=1
@@ -54,15 +52,16 @@ def restore_only_rows_in_use(model: ir.Model) -> None:
 
 
 def round_small_matmuls_in_kernels(model: ir.Model) -> None:
-    """For a decoder, where the six nodes that round by rows would take longer than the matmul.
+    """Let MatMulNBits quantise the inputs of a decoder's small matmuls.
 
-    MatMulNBits then rounds the input, more finely, but is slower for many rows.
+    The six nodes that quantise per token would take longer than the matmul. MatMulNBits rounds more
+    finely, but is slower for many tokens.
     """
     drop_input_rounding(model, below=_SMALL_MATRIX)
 
 
 def drop_input_rounding(model: ir.Model, below: float) -> None:
-    """w8a8's matmuls of fewer weights than that become weight-only."""
+    """Make w8a8 matmuls with fewer than `below` weights weight-only."""
     for node in nodes_of(model, "MatMul"):
         if (stored := _with_rounded_input(node)) and stored.values.size < below:
             x, weight = inputs_of(node)
@@ -75,7 +74,7 @@ def drop_input_rounding(model: ir.Model, below: float) -> None:
 
 
 def _with_rounded_input(matmul: ir.Node) -> StoredQuantized | None:
-    """Its weights, if both sides are int8."""
+    """A matmul's quantised weights if both its operands are int8, and otherwise None."""
     x, weight = inputs_of(matmul)
     stored, source = StoredQuantized.from_value(weight), x.producer()
     is_rounded = source is not None and source.op_type == "DequantizeLinear"
@@ -83,9 +82,10 @@ def _with_rounded_input(matmul: ir.Node) -> StoredQuantized | None:
 
 
 def fuse_integer_matmuls(model: ir.Model) -> None:
-    """Signed weights are twice as fast with VNNI, and without it x86's kernel saturates on them.
+    """Replace w8a8 matmuls with MatMulIntegerToFloat, on signed weights where that is exact.
 
-    So the graph tries that kernel on constants, and ONNX Runtime keeps one branch as it loads.
+    Signed weights are twice as fast with VNNI, but without it x86's kernel saturates on them. The
+    graph tests that kernel on constants, and ONNX Runtime keeps one branch as it loads.
     """
     is_exact = None
     for node in nodes_of(model, "MatMul"):
@@ -107,14 +107,14 @@ def fuse_integer_matmuls(model: ir.Model) -> None:
 
 
 def _try_signed(edit: Editor) -> ir.Value:
-    """Two rows and many columns, since a single row has a kernel of its own."""
+    """Nodes that test the signed kernel for saturation. One row would use another kernel."""
     left, right = edit.constant([[255] * 4] * 2, UINT8), edit.constant([[127] * 16] * 4, INT8)
     least = edit("ReduceMin", edit("MatMulInteger", left, right), keepdims=0)
     return edit("Equal", least, edit.constant(4 * 255 * 127, ir.DataType.INT32))
 
 
 def _branch(*values: ir.Value) -> ir.Graph:
-    """Moves their nodes into a graph that gives the last."""
+    """Move the producers of `values` into an If branch that outputs the last value."""
     nodes, result = list(map(producer_of, values)), values[-1]
     assert result.graph is not None
     result.graph.remove(nodes)
@@ -123,7 +123,8 @@ def _branch(*values: ir.Value) -> ir.Graph:
 
 
 def pack_matmuls(model: ir.Model, decode_batch: int) -> None:
-    """`decode_batch` is 0 for a component that never decodes: its many rows repay restoring."""
+    """Replace int4 and int8 matmuls with MatMulNBits, for CUDA."""
+    # `decode_batch` is 0 for a component that never decodes: its many tokens repay dequantising.
     block, multiple = _TILED_FORM if decode_batch > DIRECT_BATCH else _DIRECT_FORM
     for node in nodes_of(model, "MatMul") + nodes_of(model, "Gemm"):
         x, weight, *_ = inputs_of(node)
@@ -150,7 +151,7 @@ def pack_matmuls(model: ir.Model, decode_batch: int) -> None:
 def _packed(
     edit: Editor, stored: StoredQuantized, is_table: bool, outputs: int, inputs: int, block: int
 ) -> tuple[ir.Value, ir.Value]:
-    """A row for each output. Scales are repeated for smaller blocks, so no weight changes."""
+    """MatMulNBits' weights and scales, a row per output. Smaller blocks repeat a scale exactly."""
     bits, blocks = stored.values.dtype.bitwidth, inputs // block
 
     def values() -> Array:

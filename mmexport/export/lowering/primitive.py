@@ -1,6 +1,6 @@
-"""Attention, norms and rotations as the plain ops that TensorRT 10 parses.
+"""Lowers attention, norms and rotary embeddings to the plain ops that TensorRT 10 parses.
 
-That version cannot update an input in place. The cache is only read, and the new keys and values
+That version cannot update an input in place. The KV cache is only read, and the new keys and values
 leave as one output, for the runtime to append.
 """
 
@@ -15,14 +15,13 @@ from mmexport.export.lowering.editing import (
 )
 from mmexport.runtime.bundle.contract import NEW_ROWS
 
+FLOAT = ir.DataType.FLOAT
 INT32 = ir.DataType.INT32
 _SWAP = [0, 1, 3, 2]
 
-FLOAT = ir.DataType.FLOAT
-
 
 def expand_attention(model: ir.Model, dim: int, dtype: ir.DataType) -> None:
-    """`dim` is the size of a head."""
+    """Replace Attention with MatMul and Softmax. `dim` is the head size."""
     for node in nodes_of(model, "Attention"):
         edit, heads = Editor(node), node.attributes["q_num_heads"].as_int()
         query, key, value = (edit.split_heads(x, heads, dim) for x in inputs_of(node)[:3])
@@ -35,7 +34,8 @@ def expand_attention(model: ir.Model, dim: int, dtype: ir.DataType) -> None:
 
 
 def read_cache_only(model: ir.Model, dtype: ir.DataType) -> None:
-    """The length of the new input says how much of the cache is read, and so what a token costs."""
+    """Replace CachedAttention with plain ops that read the KV cache and output its new entries."""
+    # The length of the added input sets how much of the cache is read, and so a token's cost.
     nodes, graph = nodes_of(model, "CachedAttention"), model.graph
     if not nodes:
         return
@@ -57,7 +57,7 @@ def read_cache_only(model: ir.Model, dtype: ir.DataType) -> None:
             edit("Concat", edit("Slice", cache, *bounds), rows, axis=2)
             for cache, rows in zip((key_cache, value_cache), new, strict=True)
         )
-        # The query heads of one key head become rows, so that the cache is not repeated for each.
+        # Each KV head's query heads are stacked as rows, so that the cache is not repeated.
         query = edit.scaled(edit.split_heads(query, heads, dim), dim**-0.5, dtype)
         folded = edit("Reshape", query, edit.constant([0, kv_heads, -1, dim]))
         scores = edit("MatMul", folded, edit("Transpose", keys, perm=_SWAP))
@@ -78,11 +78,11 @@ def read_cache_only(model: ir.Model, dtype: ir.DataType) -> None:
 def _visible(
     edit: Editor, query: ir.Value, numbers: ir.Value, past_lengths: ir.Value, groups: int
 ) -> ir.Value:
-    """[batch, 1, groups x rows, window + rows]: the cache's filled rows, then causal new ones."""
+    """The mask of cached, then causal new, tokens: [batch, 1, groups x tokens, window + tokens]."""
     count = edit("Cast", edit("Gather", edit("Shape", query), edit.constant(1)), to=INT32)
     rows = edit("Range", edit.constant(0, INT32), count, edit.constant(1, INT32))
     query_rows = edit("Unsqueeze", edit("Concat", *[rows] * groups, axis=0), edit.constant([1]))
-    # For each key, the first query row that sees it: 0 for a filled row, and none for the rest.
+    # For each key, the first query that sees it: 0 for a filled position, and none for the rest.
     past = edit("Unsqueeze", past_lengths, edit.constant([1, 2, 3]))
     cached = edit("Where", edit("Less", numbers, past), edit.constant(0, INT32), count)
     fresh = edit("Add", rows, edit("Mul", past, edit.constant(0, INT32)))
@@ -90,16 +90,16 @@ def _visible(
 
 
 def _bias(edit: Editor, visible: ir.Value, dtype: ir.DataType) -> ir.Value:
-    """Finite, or a kernel that takes keys in blocks could make NaN of a wholly hidden block.
+    """A mask as a finite attention bias, since a tiled kernel could turn a masked tile into NaN.
 
-    In fp16 it leaves room for a negative score to be added.
+    In fp16 the bias leaves room for a negative score to be added.
     """
     hidden = edit.constant(max(float(dtype.min) / 2, -1e30), dtype)
     return edit("Where", visible, edit.constant(0, dtype), hidden)
 
 
 def expand_norms(model: ir.Model) -> None:
-    """In fp32, since a square overflows fp16 from 256."""
+    """Replace norms with plain ops in fp32, since a square overflows fp16 from 256."""
     for node in nodes_of(model, "RMSNormalization"):
         edit = Editor(node)
         x, weight = inputs_of(node)
@@ -120,7 +120,7 @@ def _unit_length(edit: Editor, x: ir.Value, norm: ir.Node) -> ir.Value:
 
 
 def expand_rotations(model: ir.Model, dim: int) -> None:
-    """`dim` is the size of a head."""
+    """Replace RotaryEmbedding with plain ops. `dim` is the head size."""
     for node in nodes_of(model, "RotaryEmbedding"):
         edit = Editor(node)
         x, *angles = inputs_of(node)
@@ -139,7 +139,7 @@ def expand_rotations(model: ir.Model, dim: int) -> None:
 def _turn(
     edit: Editor, x: ir.Value, angles: list[ir.Value], dims: int, interleaved: int
 ) -> ir.Value:
-    """`x` is [batch, rows, heads, dims]. A pair is two neighbours, or lies half of `dims` apart."""
+    """Rotate `x`, [batch, tokens, heads, dims], in pairs that are adjacent or `dims` / 2 apart."""
     axis, new_axes = (4, [2, 4]) if interleaved else (3, [2])
     cos, sin = (edit("Unsqueeze", each, edit.constant(new_axes)) for each in angles)
     if interleaved:

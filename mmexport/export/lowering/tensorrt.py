@@ -1,6 +1,7 @@
 """The passes for TensorRT and TensorRT-RTX: native attention, fp32 sums and INT4 weights.
 
-TensorRT documents weight-only matmuls for INT4 alone, and could store 8-bit weights at 16 bits.
+TensorRT documents weight-only matmuls only for INT4, and might store 8-bit weights at 16 bits, so a
+decoder's int8 weights are split into two INT4 halves.
 """
 
 import numpy as np
@@ -31,11 +32,13 @@ from mmexport.runtime.enums import Lowering, Precision, Target
 from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.utils import Array
 
-# The newest that TensorRT 10.3 reads. The ops that are left have only gained types since.
-PRIMITIVE_OPSET, PRIMITIVE_IR_VERSION = 20, 9
-# Its parser also takes INT4 blocks, which ONNX has only from these.
-BLOCKS_OPSET, BLOCKS_IR_VERSION = 21, 10
+FLOAT = ir.DataType.FLOAT
+INT4, INT8, INT32 = ir.DataType.INT4, ir.DataType.INT8, ir.DataType.INT32
 
+# The newest versions that TensorRT 10.3 reads. The remaining ops have only gained types since.
+PRIMITIVE_OPSET, PRIMITIVE_IR_VERSION = 20, 9
+# Its parser also takes INT4 blocks, which ONNX has only from these versions on.
+BLOCKS_OPSET, BLOCKS_IR_VERSION = 21, 10
 TENSOR_SCATTER_OPSET = 24
 
 # What TensorRT's op computes, in standard ops, so that ONNX Runtime can run the same file.
@@ -72,10 +75,6 @@ TRT_Attention <causal_kind> (query, key, value, mask, query_lengths, kv_lengths)
 }
 """
 
-FLOAT = ir.DataType.FLOAT
-
-INT4, INT8, INT32 = ir.DataType.INT4, ir.DataType.INT8, ir.DataType.INT32
-
 
 def lower_for_tensorrt(
     model: ir.Model, component: Component, target: Target, lowering: Lowering, precision: Precision
@@ -85,7 +84,7 @@ def lower_for_tensorrt(
     else:
         compute_all_experts(model)
     dtype = ir.DataType.from_numpy(np.dtype(precision.dtype))
-    if not component.cache_ports:  # halves double the arithmetic, which is what limits a tower
+    if not component.cache_ports:  # INT4 halves double the arithmetic, which limits a tower
         add_biases_in_fp32(model, dtype)
     elif lowering == Lowering.PRIMITIVE or target == Target.TENSORRT:
         split_into_halves(model)
@@ -120,9 +119,9 @@ def _to_primitives(model: ir.Model, head_dim: int, dtype: ir.DataType) -> None:
 
 
 def use_native_cached_attention(model: ir.Model) -> None:
-    """CachedAttention becomes TensorScatter, and TRT_Attention over a window of the cache.
+    """Replace CachedAttention with TensorScatter and TRT_Attention over a window of the cache.
 
-    Its kernels loop over all the rows that they are given, and `kv_lengths` only masks the scores.
+    The kernels loop over every position that they are given: `kv_lengths` only masks the scores.
     """
     if not (nodes := nodes_of(model, "CachedAttention")):
         return
@@ -137,7 +136,7 @@ def use_native_cached_attention(model: ir.Model) -> None:
 
 
 def _total_lengths(node: ir.Node, edit: Editor, numbers: ir.Value) -> ir.Value:
-    """The count of new rows is read from `numbers`, since a shape would be copied from the host."""
+    """Each slot's new length. The token count comes from `numbers`: a shape needs a host copy."""
     query, *_, past_lengths = inputs_of(node)
     rows = edit("Shape", query, start=1, end=2)
     last = edit("Slice", numbers, edit("Sub", rows, edit.constant([1])), rows, edit.constant([0]))
@@ -164,9 +163,9 @@ def _lower(node: ir.Node, edit: Editor, window: ir.Value, totals: ir.Value) -> l
 
 
 def accumulate_in_fp32(model: ir.Model) -> None:
-    """Or TensorRT may sum an fp16 matmul in fp16, with some ten times the error.
+    """Cast fp16 matmuls to fp32, or TensorRT may sum in fp16, with some ten times the error.
 
-    It folds the casts away. Attention stays fused only if the result is cast back at once.
+    TensorRT folds the casts away. Attention stays fused only if the result is cast back at once.
     """
     for node in nodes_of(model, "MatMul") + nodes_of(model, "Gemm"):
         if not any(map(_is_fp32, inputs_of(node))) and not _has_integer_input(node):
@@ -177,10 +176,10 @@ def accumulate_in_fp32(model: ir.Model) -> None:
 
 
 def add_biases_in_fp32(model: ir.Model, dtype: ir.DataType) -> None:
-    """Those of quantised weights.
+    """Add the biases of quantised matmuls in fp32.
 
-    Or the builder joins the matmul to a GELU or a Split behind it, and then restores the whole
-    weight in every run.
+    Otherwise the builder fuses the matmul with a following GELU or Split, and then dequantises the
+    whole weight in every run.
     """
     for node in nodes_of(model, "Add"):
         product, bias = inputs_of(node)
@@ -205,7 +204,7 @@ def _is_fp32(value: ir.Value) -> bool:
 
 
 def _has_integer_input(matmul: ir.Node) -> bool:
-    """Then its sum is an integer too."""
+    """Whether both operands of a matmul are int8, so that it sums in integers."""
     source = inputs_of(matmul)[0].producer()
     is_rounded = source is not None and source.op_type == "DequantizeLinear"
     stored = StoredQuantized.from_value(inputs_of(matmul)[1])
@@ -213,7 +212,8 @@ def _has_integer_input(matmul: ir.Node) -> bool:
 
 
 def split_into_halves(model: ir.Model) -> None:
-    """A weight is 16 x high + low. So x W is [x, x] times [high; low], with two sets of scales."""
+    """Store weight-only int8 matmuls as two INT4 halves, each with its own scales."""
+    # W = 16 * high + low, so x @ W = [x, x] @ [16 * high; low].
     for node in nodes_of(model, "MatMul") + nodes_of(model, "Gemm"):
         x, weight, *_ = inputs_of(node)
         stored, source = StoredQuantized.from_value(weight), x.producer()
@@ -249,7 +249,7 @@ def _in_halves(edit: Editor, x: ir.Value, stored: StoredQuantized, is_table: boo
 
 
 def look_up_words(model: ir.Model) -> None:
-    """A table's bytes are read as int32, four at a time, and taken apart by arithmetic."""
+    """Gather from an int8 embedding table as int32 words, and unpack the bytes by arithmetic."""
     for node in nodes_of(model, "Gather"):
         table, ids = inputs_of(node)
         if not (stored := StoredQuantized.from_value(table)):
@@ -259,7 +259,7 @@ def look_up_words(model: ir.Model) -> None:
         words = edit("Gather", view, ids)
         wide, base, half = (edit.constant(each, INT32) for each in (1 << 16, 256, 128))
         # TensorRT 10 divides in fp32, so the first remainder is small, but off by whole divisors.
-        # A longer chain of them takes the builder minutes.
+        # A longer chain of Mod nodes takes the builder minutes.
         pairs = _digits(edit, words, edit("Mod", edit("Mod", words, wide), wide), wide, 3)
         digits = _digits(edit, pairs, edit("Mod", pairs, base), base, 4)
         signed = edit("Sub", edit("Mod", edit("Add", digits, half), base), half)
@@ -271,7 +271,7 @@ def look_up_words(model: ir.Model) -> None:
 
 
 def _digits(edit: Editor, x: ir.Value, low: ir.Value, base: ir.Value, axis: int) -> ir.Value:
-    """The low and the high, along a new last axis. This quotient is exact in fp32."""
+    """The low and high digits of `x` in `base`, on a new last axis. Dividing is exact in fp32."""
     high = edit("Div", edit("Sub", x, low), base)
     both = (edit("Unsqueeze", each, edit.constant([axis])) for each in (low, high))
     return edit("Concat", *both, axis=axis)

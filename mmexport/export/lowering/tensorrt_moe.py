@@ -1,6 +1,6 @@
-"""Routed experts for engines: matmuls over all of them, or for a few tokens over those chosen.
+"""Lowers routed experts for TensorRT: matmuls over all experts, or over a few tokens' choices.
 
-Gathering each token's experts needs memory for tokens times expert weights.
+Gathering suits only a few tokens, since it needs memory for each token's experts' weights.
 """
 
 import numpy as np
@@ -12,7 +12,7 @@ from mmexport.export.plan.limits import FEW_ROWS
 from mmexport.runtime.bundle.contract import BLOCK
 from mmexport.runtime.utils import Array
 
-GROUP = 32  # experts
+GROUP = 32  # experts in one matmul
 
 FLOAT, INT4, INT8 = ir.DataType.FLOAT, ir.DataType.INT4, ir.DataType.INT8
 
@@ -56,7 +56,7 @@ class _Experts:
 
 
 class _QuantizedExperts:
-    """The builder cannot rearrange quantised constants, so each group is stored as one matrix."""
+    """Quantised experts, one matrix per group: the builder cannot rearrange such constants."""
 
     def __init__(self, edit: Editor, gate_up: StoredQuantized, down: StoredQuantized) -> None:
         self._edit, self._gate_up, self._down, self.dtype = edit, gate_up, down, down.scales.dtype
@@ -111,7 +111,7 @@ def _mix(
 
 
 def gated(edit: Editor, pairs: ir.Value, weights: ir.Value, dtype: ir.DataType | None) -> ir.Value:
-    """SwiGLU of [rows, experts, inner, 2], times each expert's fp32 weight."""
+    """SwiGLU of [tokens, experts, inner, 2], times each expert's fp32 routing weight."""
     gate, up = (edit("Gather", pairs, edit.constant(side), axis=3) for side in (0, 1))
     activated = edit("Mul", edit("Mul", gate, edit("Sigmoid", gate)), up)
     own, zero = edit("Unsqueeze", weights, edit.constant([2])), edit.constant(0, FLOAT)
@@ -126,7 +126,7 @@ def _stored(stack: ir.Value) -> ir.ExternalTensor:
 
 
 def _view(edit: Editor, stack: ir.Value, group: range, shape: tuple[int, ...]) -> ir.Value:
-    """Some experts of a stack, where they already lie in the weights file."""
+    """An initializer for a group of experts that points into the existing weights file."""
     stored = _stored(stack)
     size = stored.nbytes // stored.shape.numpy()[0]
     return edit.initializer(
@@ -143,7 +143,7 @@ def _view(edit: Editor, stack: ir.Value, group: range, shape: tuple[int, ...]) -
 
 
 def compute_chosen_or_all_experts(model: ir.Model) -> None:
-    """Emits both forms over one copy of the weights. Each profile keeps one.
+    """Emit a gathered and a dense form of the experts, over one copy of the weights.
 
     Many tokens choose nearly all experts, so two large matmuls compute every one, on tensor cores.
     The graph gives all tokens to one form and none to the other, and the builder drops the form
@@ -165,7 +165,7 @@ def compute_chosen_or_all_experts(model: ir.Model) -> None:
 
 
 class _GatheredExperts:
-    """`up` is [experts x 2 x inner, width], and `down` [width, experts x its inputs]."""
+    """Experts as two matrices: up, [experts x 2 x inner, width]; down, [width, all inputs]."""
 
     def __init__(self, edit: Editor, gate_up: ir.Value, down: ir.Value) -> None:
         self._edit = edit
@@ -193,7 +193,7 @@ class _GatheredExperts:
         return edit("Gemm", flat, self._down, transB=1)
 
     def chosen(self, count: int, x: ir.Value, weights: ir.Value) -> ir.Value:
-        """Mul and ReduceSum read the weights where they lie. MatMul would copy them first."""
+        """Compute only the chosen experts, by Mul and ReduceSum: MatMul would copy the weights."""
         edit, inner, width = self._edit, self._inner, self._width
         own, ids = edit.add("TopK", [weights, edit.constant([count])], 2)
         up = edit("Gather", self._reshaped(self._up, self._count, 2 * inner, width), ids)
@@ -234,7 +234,7 @@ class _GatheredExperts:
         return edit("DequantizeLinear", values, scales, axis=1, block_size=BLOCK)
 
     def _restored_down(self, stack: StoredQuantized) -> ir.Value:
-        """Each expert has its own scales, and only INT4 blocks are restored inside a matmul."""
+        """The down matrix in INT4 blocks, the only per-expert scaling that fuses into a matmul."""
         edit, inputs = self._edit, self._count * self._down_inputs
 
         def values() -> Array:

@@ -1,4 +1,4 @@
-"""Quantised weights that a target needs in another encoding, and so in a file of its own."""
+"""Reads and appends tensors in weights files, and re-encodes quantised weights for a target."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -16,14 +16,14 @@ PAGE = 4096  # ONNX Runtime maps tensors straight from the file
 
 @dataclass(frozen=True)
 class StoredQuantized:
-    """What a DequantizeLinear node reads."""
+    """The constant values and scales that a DequantizeLinear node reads."""
 
     values: ir.TensorProtocol
     scales: ir.TensorProtocol
 
     @classmethod
     def from_value(cls, value: ir.Value | None) -> "StoredQuantized | None":
-        """Also through a Transpose."""
+        """The quantised weight behind `value`, looking through any Transpose, or None."""
         node = value.producer() if value else None
         if node is not None and node.op_type == "Transpose":
             return cls.from_value(node.inputs[0])
@@ -38,14 +38,14 @@ class StoredQuantized:
 
 
 def unpack_int4(packed: Array) -> Array:
-    """Each int8 byte's two signed values, the low one first."""
+    """Unpack each int8 byte into two signed 4-bit values, the low one first."""
     return np.stack([packed << 4 >> 4, packed >> 4], axis=1)
 
 
 def append_tensor(
     path: Path, name: str, dtype: ir.DataType, shape: Sequence[int], pieces: Iterable[Buffer]
 ) -> ir.ExternalTensor:
-    """Writes a tensor at the next page of a weights file."""
+    """Append a tensor to a weights file, at the next page boundary."""
     with path.open("ab") as file:
         file.write(bytes(-file.tell() % PAGE))
         offset = file.tell()
@@ -55,7 +55,7 @@ def append_tensor(
 
 
 def array_of(tensor: ir.TensorProtocol, rows: range | None = None) -> Array:
-    """4-bit values come as int8. onnx-ir's own reading refuses a file that has two names."""
+    """A tensor's values, with int4 as int8. onnx-ir's own reader refuses hard-linked files."""
     if not isinstance(tensor, ir.ExternalTensor):
         array = tensor.numpy()
         return array.astype(np.int8) if tensor.dtype == ir.DataType.INT4 else array
@@ -71,7 +71,7 @@ def array_of(tensor: ir.TensorProtocol, rows: range | None = None) -> Array:
 def seen_as(
     edit: Editor, tensor: ir.TensorProtocol, dtype: ir.DataType, shape: Sequence[int]
 ) -> ir.Value:
-    """The same bytes of the weights file."""
+    """A new initializer over the same bytes of the weights file, with this dtype and shape."""
     assert isinstance(tensor, ir.ExternalTensor)
     place = tensor.location, tensor.offset, tensor.length
     return edit.initializer(
@@ -93,13 +93,13 @@ def derived(
 
 
 def write_derived(model: ir.Model, path: Path) -> bool:
-    """Returns whether the graph has any."""
+    """Write the graph's `derived` initializers to `path`. Returns whether there were any."""
     values = [
         v for v in model.graph.initializers.values() if isinstance(v.const_value, ir.LazyTensor)
     ]
     if not values:
         return False
-    path.unlink(missing_ok=True)  # it may be a link
+    path.unlink(missing_ok=True)  # it may be a hard link
     for value in values:
         lazy = value.const_value
         assert lazy is not None
@@ -109,6 +109,6 @@ def write_derived(model: ir.Model, path: Path) -> bool:
 
 
 def halves_of(values: Array) -> list[Array]:
-    """The high and the low, each from -8 to 7."""
+    """Split int8 values into `high` and `low`, each from -8 to 7, as 16 * high + low."""
     raised = values + np.int8(8)
     return [raised >> 4, (raised & 15) - 8]

@@ -25,7 +25,7 @@ from mmexport.runtime.utils import size_text
 def check_budget(
     manifest: Manifest, plans: StagePlans, wanted: BuildTargets, budget: int | None
 ) -> None:
-    """Before anything is built, so from estimates. Each component counts at its largest target."""
+    """Check the budget from estimates, before building. Each component's largest target counts."""
 
     def estimate(changed: Manifest) -> Needs:
         parts = []
@@ -51,7 +51,7 @@ def check_budget(
 
 
 def check_built(manifest: Manifest, targets: Sequence[Target], budget: int | None) -> None:
-    """Only the builder knows the activations. They are far larger where it could not fuse."""
+    """Check the budget again with the builder's activation sizes, far larger if it cannot fuse."""
     largest: list[tuple[Target, Needs]] = []
     for component in manifest.components:
         own = [target for target in component.built_targets if target in targets]
@@ -75,7 +75,7 @@ def _lower_all(manifest: Manifest) -> str:
 
 
 def _remedies(manifest: Manifest, fits: Callable[[Manifest], bool]) -> Iterator[str]:
-    """For each limit that is enough by itself, the largest value that fits."""
+    """Suggest the largest value that fits, for each limit that is enough to lower by itself."""
 
     def is_too_large(limit: str, value: int) -> bool:
         changed = _with_limit(manifest, limit, value)
@@ -92,7 +92,7 @@ def _remedies(manifest: Manifest, fits: Callable[[Manifest], bool]) -> Iterator[
 
 
 def _with_limit(manifest: Manifest, limit: str, value: int) -> Manifest | None:
-    """None below what the model allows."""
+    """The manifest with one limit changed, or None if the model does not allow that value."""
     present = LimitOptions(manifest.limits.max_context, manifest.limits.max_batch)
     try:
         return with_limits(manifest, replace(present, **{limit: value}))

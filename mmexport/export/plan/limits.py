@@ -19,17 +19,18 @@ ROOM_FOR_TEXT = 2048
 USUAL_TOWER_BATCH = 2
 
 PREFILL_CHUNK = 512
-# Whole multiples of this keep every slot of the cache on TensorRT's 256-byte alignment.
+# A KV cache length that is a multiple of this keeps every slot on TensorRT's 256-byte alignment.
 CACHE_ROW_MULTIPLE = 64
-# How much of the cache a stage reads, where that is less than all of it.
+# The window is the number of KV cache positions that a stage reads, which may be fewer than all.
 LEAST_WINDOW, USUAL_WINDOW = 128, 1024
-# TensorRT's kernel for one query row keeps every score in shared memory, and fails near 24,500.
+# TensorRT's one-query kernel keeps every score in shared memory, and fails near 24,500 positions.
 LONGEST_ONE_ROW_WINDOW = 16384
-FEW_ROWS = 7  # of a routed layer, which then reads only the chosen experts. The probe has 8 too.
+# Up to this many tokens read only their chosen experts. The probe also has a chunk of 8.
+FEW_ROWS = 7
 
 
 def with_limits(manifest: Manifest, wanted: LimitOptions) -> Manifest:
-    """By default images are prepared as they are now, and the context fits the largest."""
+    """Apply limits to a manifest. By default images are unchanged, and the context fits them."""
     media = manifest.media
     if wanted.max_image_tokens is not None:
         media = Processors(manifest.ceilings.media).capped(wanted.max_image_tokens)
@@ -48,7 +49,7 @@ def with_limits(manifest: Manifest, wanted: LimitOptions) -> Manifest:
 
 
 def with_images_within(manifest: Manifest, tokens: int) -> Manifest:
-    """Caps images at `tokens`, or as near to that as their processor allows."""
+    """Cap images at `tokens`, or as near to that as their processor allows."""
     processors = Processors(manifest.media)
     if processors.image is None:
         return manifest
@@ -85,7 +86,8 @@ def _fixed(size: int) -> Range:
 
 
 def decoder_profiles(limits: Limits, decodes: bool = True) -> dict[str, Profile]:
-    """With both, batch may reach 2: where a profile pins it to 1, TensorRT stores weights twice."""
+    """A decoder's prefill profile and, if it `decodes`, its decode profile."""
+    # With both, each allows a batch of 2: if one pins it to 1, TensorRT stores the weights twice.
     context = limits.max_context
     rows = round_up(context, CACHE_ROW_MULTIPLE)
     cache = {"context": _fixed(rows), "window": Range.up_to(LEAST_WINDOW, USUAL_WINDOW, rows)}
@@ -105,13 +107,14 @@ def decoder_profiles(limits: Limits, decodes: bool = True) -> dict[str, Profile]
 
 
 def gathers_experts(component: Component, target: Target, lowering: Lowering) -> bool:
-    """Whether few rows get a form of their own. TensorRT fuses no gather of quantised weights."""
+    """Whether runs of a few tokens compute only their chosen experts."""
+    # Unlike TensorRT-RTX, TensorRT does not fuse a gather of quantised weights.
     is_fused = target == Target.TENSORRT_RTX or component.scheme == Scheme.NONE
     return ROUTING_MARGIN in component.ports and lowering == Lowering.NATIVE and is_fused
 
 
 def stage_profiles(component: Component, target: Target, lowering: Lowering) -> dict[str, Profile]:
-    """Those of a GPU's decoder. A run takes the last that fits it, as that is the narrowest."""
+    """The profiles of a decoder's GPU stages. A run takes the last that fits, the narrowest."""
     if target == Target.CPU or PREFILL not in component.profiles:
         return {}
     profiles = dict(component.profiles)
@@ -129,13 +132,13 @@ def stage_profiles(component: Component, target: Target, lowering: Lowering) -> 
 def _decode_parts(decode: Profile, target: Target, lowering: Lowering) -> dict[str, Profile]:
     parts, window, batch = {}, decode["window"], decode["batch"]
     if lowering == Lowering.NATIVE and window.max > LONGEST_ONE_ROW_WINDOW:
-        # A profile that allows two rows gets the tiled kernel, which has no limit.
+        # A profile that allows two tokens gets the tiled kernel, which has no limit.
         parts[DECODE] = decode | {"sequence": Range.up_to(1, 1, 2)}
         decode = decode | {"window": Range.up_to(window.min, window.opt, LONGEST_ONE_ROW_WINDOW)}
         parts[f"{DECODE}/short"] = decode
-    if target == Target.TENSORRT and batch.max > 2:  # which times its kernels at the usual size
+    if target == Target.TENSORRT and batch.max > 2:  # it tunes kernels for one batch size
         parts[f"{DECODE}/alone"] = decode | {"batch": Range.up_to(1, 1, 2)}
     if lowering == Lowering.NATIVE and USUAL_WINDOW < window.max <= LONGEST_ONE_ROW_WINDOW:
-        # Any other window is copied before it is read.
+        # A window of less than the whole KV cache is copied before it is read.
         parts[f"{DECODE}/whole"] = decode | {"window": _fixed(window.max)}
     return parts

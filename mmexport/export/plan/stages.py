@@ -24,7 +24,7 @@ from mmexport.runtime.utils import even_runs, size_text
 
 BUILDER_RAM_PER_WEIGHT = 3.1
 BUILDER_BASE_RAM, GPU_BUILDER_BASE_RAM = 10**9, 3 * 10**9
-# Of all the RAM and not of what is free, so that a machine always cuts a model the same way.
+# A share of total RAM, not of free RAM, so that a machine always cuts a model the same way.
 USABLE_SHARE = 0.75
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -40,7 +40,8 @@ def total_memory() -> int:
 
 
 def largest_buildable_weights(gpu: Gpu | None = None) -> float:
-    """`gpu` is the one that TensorRT builds on. It holds the weights too, and kernels to time."""
+    """The most bytes of weights that this machine can build into one engine."""
+    # `gpu` is where TensorRT builds. It also holds the weights, and the kernels being timed.
     room = USABLE_SHARE * total_memory()
     if gpu is None:
         return (room - BUILDER_BASE_RAM) / BUILDER_RAM_PER_WEIGHT
@@ -51,8 +52,8 @@ def largest_buildable_weights(gpu: Gpu | None = None) -> float:
 @dataclass(frozen=True)
 class StagePlan:
     lowering: Lowering
-    stages: tuple[range, ...]  # the layers of each
-    is_wanted: bool = False  # or else it is only carried over from an earlier build
+    stages: tuple[range, ...]  # each stage's layers
+    is_wanted: bool = False  # False if only carried over from an earlier build
     builds_engines: bool = False
 
     @classmethod
@@ -67,12 +68,12 @@ StagePlans = dict[tuple[str, Target], StagePlan]  # by component name and target
 def plan_stages(
     manifest: Manifest, wanted: BuildTargets, options: BuildOptions, progress: Progress
 ) -> StagePlans:
-    """Targets that the manifest has, and that are not wanted now, stay as they are."""
+    """Plan each component for each target. Existing targets not in `wanted` keep their stages."""
     if options.lowering and not any(target.has_engines for target in wanted.all):
         raise MMExportError("--lowering applies only to the tensorrt and tensorrt-rtx targets")
     tower_count = options.tower_stages or (None if manifest.decoders else options.stages)
     plans: StagePlans = {}
-    # Decoders share a cache, and so the layers at which they are cut.
+    # Decoders share a KV cache, so they must be cut at the same layers.
     for group, targets, count in (
         ([manifest.tower], wanted.tower, tower_count),
         (manifest.decoders, wanted.decoder, options.stages),
@@ -119,7 +120,7 @@ def _stage_plan(
 
 
 def _chosen_lowering(earlier: Sequence[Stage], target: Target) -> Lowering | None:
-    """Primitive ops are kept, unless they may be there only for another version's sake."""
+    """The earlier primitive lowering, unless another builder version may have forced it."""
     if not earlier or earlier[0].lowering != Lowering.PRIMITIVE:
         return None
     engine = earlier[0].engine

@@ -1,4 +1,4 @@
-"""Which targets a build is for, and what the installed TensorRT can do."""
+"""Chooses a build's targets and precision, and checks that this machine can build them."""
 
 import importlib
 import math
@@ -28,7 +28,7 @@ from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.utils import version_numbers
 
 OLDEST_TENSORRT = (10, 3)
-# The first versions whose TRT_Attention takes the lengths of a cache as we give them.
+# The first versions whose TRT_Attention accepts KV cache lengths in the form that we pass.
 _FIRST_NATIVE = {Target.TENSORRT: (11, 1), Target.TENSORRT_RTX: (1, 5)}
 
 
@@ -46,7 +46,8 @@ class BuildTargets:
 
 
 def named_targets(options: BuildOptions, only_tower: bool) -> BuildTargets:
-    """A component's own backend replaces --target. Refuses now what would fail at the end."""
+    """The targets that the options name. Fails early if their engines cannot be built here."""
+    # A component's own backend overrides --target.
     if only_tower and options.decoder_backend:
         raise MMExportError("--decoder-backend does not apply: this bundle holds only a tower")
     common = list(dict.fromkeys(options.targets))
@@ -75,7 +76,7 @@ def unbuildable_reason(target: Target, device: int = 0) -> str | None:
         return None
     if reason := missing_library_reason(target):
         return reason
-    if target == Target.TENSORRT_RTX:  # which builds without a GPU
+    if target == Target.TENSORRT_RTX:  # it builds without a GPU
         return None
     if version_numbers(version := builder_version(target)) < OLDEST_TENSORRT:
         return f"TensorRT {version} is installed, and 10.3 or later is needed"
@@ -87,7 +88,7 @@ def builder_version(target: Target) -> str:
 
 
 def lowering_for(target: Target, wanted: Lowering | None) -> Lowering:
-    """For the installed builder."""
+    """The lowering to use with the installed builder: native where supported, by default."""
     version, first = builder_version(target), _FIRST_NATIVE[target]
     if version_numbers(version) >= first:
         return wanted or Lowering.NATIVE
@@ -100,7 +101,7 @@ def lowering_for(target: Target, wanted: Lowering | None) -> Lowering:
 
 
 def largest_tensor(target: Target) -> float:
-    """The values that the installed builder allows in one."""
+    """The most elements that the installed builder allows in a tensor."""
     is_old = target == Target.TENSORRT and version_numbers(builder_version(target)) < (10, 10)
     return 2**31 - 1 if is_old else math.inf
 
@@ -113,7 +114,7 @@ def settle_precision(
     if Target.CPU in targets:
         return Precision.FP32
     gpu = cuda.find_gpu(device)
-    # Orin has the instructions, but NVIDIA lists no bf16 for it in TensorRT 10.3.
+    # Orin has bf16 instructions, but NVIDIA lists no bf16 for it in TensorRT 10.3.
     lacks_bf16 = gpu is not None and (gpu.capability < cuda.AMPERE or gpu.capability == cuda.ORIN)
     lacks_bf16 |= Target.CUDA in targets and _cuda_lacks_bf16(device)
     return Precision.FP16 if stored == Precision.BF16 and lacks_bf16 else stored
@@ -128,7 +129,7 @@ def check_precision(targets: Sequence[Target], precision: Precision | None) -> N
 
 
 def check_devices(wanted: BuildTargets, devices: Sequence[int], engines: bool) -> None:
-    """Those of a target that will be run here, once it is built."""
+    """Refuse GPUs of different kinds for engines that will be built and run here."""
     for target in wanted.all:
         is_run = target != Target.CPU and (engines or not target.has_engines)
         if not is_run or unusable_reason(target, devices[0]):
@@ -142,7 +143,7 @@ def check_devices(wanted: BuildTargets, devices: Sequence[int], engines: bool) -
 
 
 def check_no_fp8_on_cuda(schemes: Mapping[str, Scheme], wanted: BuildTargets) -> None:
-    """`schemes` is by component. A bundle from 0.1 that has the two together keeps them."""
+    """Refuse fp8 components on the cuda target. A version 0.1 bundle may keep that pairing."""
     for name, scheme in schemes.items():
         if scheme == Scheme.FP8 and Target.CUDA in wanted.of(name):
             raise MMExportError(
@@ -161,7 +162,7 @@ def check_engine_schemes(
 
 
 def check_cuda(manifest: Manifest, schemes: Mapping[str, Scheme], wanted: BuildTargets) -> None:
-    """If the target runs here, the build will load it, and so needs this machine to suit it."""
+    """Refuse components that cuda cannot run well, on this machine too if it will load them."""
     precision, version = manifest.precision, _cuda_version(manifest.devices[0])
     gpu = cuda.find_gpu(manifest.devices[0]) if version else None
     for component in manifest.components:
@@ -173,7 +174,7 @@ def check_cuda(manifest: Manifest, schemes: Mapping[str, Scheme], wanted: BuildT
 
 
 def _cuda_version(device: int) -> str | None:
-    """ONNX Runtime's, if the cuda target runs here."""
+    """ONNX Runtime's version, or None if the cuda target cannot run here."""
     if unusable_reason(Target.CUDA, device):
         return None
     return str(importlib.import_module("onnxruntime").__version__)

@@ -1,1 +1,1 @@
-"""From torch blocks to a weights file, a portable ONNX graph and a probe."""
+"""Exports torch blocks to a weights file, a portable ONNX graph and a probe."""

@@ -1,4 +1,4 @@
-"""A build's use of `calibration/`: it studies the model once, and then writes each component."""
+"""Calibrates the model during a build, writes its weights and measures the bundle's quality."""
 
 import math
 from collections.abc import Iterator
@@ -45,15 +45,15 @@ MOST_IMAGE_TOKENS = 1280
 
 @dataclass(frozen=True)
 class Written:
-    """A component whose weights are in their file."""
+    """A component's weights once they are written, with the steps to trace."""
 
     store: WeightStore
-    steps: list[Step]  # as they are to be traced
+    steps: list[Step]
     export: ExportInfo = ExportInfo()  # noqa: RUF009  (it is frozen)
 
 
 def _torch_device(number: int) -> torch.device:
-    """The bundle's own GPU may be one of another machine."""
+    """The device to calibrate on. The bundle's GPU number may exist only on another machine."""
     if not torch.cuda.is_available():
         return torch.device("cpu")
     return torch.device("cuda", number if number < torch.cuda.device_count() else 0)
@@ -73,6 +73,8 @@ def _borrowing_the_gpu() -> Iterator[None]:
 
 
 class Calibration:
+    """One build's calibration: runs the samples once, then writes each component's weights."""
+
     def __init__(
         self,
         model: SourceModel,
@@ -105,7 +107,7 @@ class Calibration:
             progress,
         )
         self._calibrator.read_samples(self._in_torch(self._modules, manifest))
-        # By the samples' content, which no file's name or time can stand for.
+        # Keyed by the samples' content, since file names and times do not identify it.
         self.key = key_of(
             replace(wanted, calibration=None, max_kl=None),
             bool(wanted.calibration),
@@ -114,7 +116,7 @@ class Calibration:
 
     @property
     def disk_bytes(self) -> int:
-        """Activations, the unquantised weights, and the quantised ones at a byte each."""
+        """Scratch space for activations, unquantised weights, and quantised ones at a byte each."""
         weights = [w for steps in self._steps.values() for w in set(weights_of(steps))]
         size = torch_dtype(restored_precision(self._manifest.precision).dtype).itemsize + 1
         return size * sum(math.prod(w.shape) for w in weights) + self._calibrator.disk_bytes
@@ -141,7 +143,7 @@ class Calibration:
         return Written(store, widened(steps, peaks) if is_widened else steps, export)
 
     def assess(self, bundle: Bundle) -> Quality:
-        """On the bundle's own graphs where they run here, and else in torch on their weights."""
+        """Measure quality on the bundle's graphs, or in torch on its weights if they cannot run."""
         manifest = self._with_small_images(bundle.manifest)
         tower, *decoders = targets = [
             executable_target(bundle, each) for each in manifest.components
@@ -162,7 +164,7 @@ class Calibration:
 
     @cached_property
     def _quantizers(self) -> dict[str, Quantizer]:
-        """Once they have seen the whole model."""
+        """Each quantised component's quantiser. First use runs calibration on the whole model."""
         samples, quantizers = len(self._calibration_set) if self._wanted.calibration else 0, {}
         for name, store in self._floats.items():
             self._progress(f"reading the {name}'s weights")
@@ -179,7 +181,7 @@ class Calibration:
         return quantizers
 
     def _with_small_images(self, manifest: Manifest) -> Manifest:
-        """Memory would follow the largest photo. The built-in one must also fit the context."""
+        """Cap image tokens, to bound memory and to fit the built-in sample in the context."""
         if self._wanted.calibration is None:
             return with_images_within(manifest, min(manifest.limits.max_context // 4, 256))
         if (image := Processors(manifest.media).image) and image.splits_images:
@@ -196,7 +198,7 @@ class Calibration:
         return hold_out(samples) if wanted.quantizes else (samples, [])
 
     def _batched(self, manifest: Manifest) -> Manifest:
-        """torch is bound by no engine's limits."""
+        """The manifest with the largest batch that fits, since no engine's limits bind torch."""
         if not manifest.decoders or not manifest.writes_text:
             return manifest
         longest = max(map(len, self._calibrator.prompts)) + ANSWER_TOKENS

@@ -31,7 +31,7 @@ def _own_code() -> str:
 
 
 class Exporter:
-    """Finished components go to the workspace's `kept`, where a build that resumes finds them."""
+    """Exports each component into the workspace's `kept`, where a resumed build finds it."""
 
     def __init__(
         self,
@@ -56,7 +56,7 @@ class Exporter:
         return [each for each in self._manifest.components if each.name not in self._found]
 
     def export(self, progress: Progress) -> Manifest:
-        """It has a quality report only if nothing has changed since that was made."""
+        """Export or reuse each component. A quality report is kept only if nothing changed."""
         manifest = self._manifest.model_copy(update={"quality": self._quality})
         for planned in manifest.components:
             if planned.name in self._found:
@@ -91,7 +91,7 @@ class Exporter:
     def _export(self, planned: Component, progress: Progress) -> Component:
         folder, precision, name = self._folder, self._manifest.precision, planned.name
         for file in planned.exported_files:
-            (folder / file).unlink(missing_ok=True)  # it may be a link
+            (folder / file).unlink(missing_ok=True)  # it may be a hard link
         written = self._write_weights(planned, progress)
         component = describe_component(name, written.steps, precision, written.store.size_of)
         component = component.model_copy(update={"profiles": planned.profiles})
@@ -118,7 +118,7 @@ class Exporter:
         return Written(store, steps)
 
     def _record_probe(self, component: Component, written: Written) -> dict[str, object]:
-        """Returns the fields of the export that say how far a correct run may stray from it."""
+        """Record the probe, and return the `ExportInfo` fields that set its tolerance."""
         bundle, precision = Bundle(self._workspace.bundle, self._manifest), self._manifest.precision
         steps = self._model.definition.components[component.name]
         store = floats = written.store

@@ -1,4 +1,4 @@
-"""Putting QuantizeLinear and DequantizeLinear around a portable graph's quantised weights."""
+"""Inserts QuantizeLinear and DequantizeLinear around a portable graph's quantised weights."""
 
 from collections.abc import Mapping
 
@@ -8,14 +8,14 @@ from mmexport.export.lowering.editing import Editor
 from mmexport.runtime.bundle.components import LEAST_ROW_PEAK
 from mmexport.runtime.bundle.contract import BLOCK
 
-# A quantised weight's companions are stored under its name, a slash, and one of these.
+# The tensors that accompany a quantised weight are stored as `WEIGHT/SUFFIX`, with these suffixes.
 SCALES, INPUT_SCALE, FACTORS = "scales", "input_scale", "factors"
 
 
 def insert_qdq(
     model: ir.Model, stored: Mapping[str, ir.TensorProtocol], inputs: Mapping[str, int]
 ) -> None:
-    """`inputs` has each matrix's input count before any padding. Each use gets its own nodes."""
+    """Give each use of a quantised weight its own nodes. `inputs` has unpadded input widths."""
     graph = model.graph
 
     def part(name: str) -> ir.Value:
@@ -34,7 +34,7 @@ def insert_qdq(
                 restored = _restored_experts(edit, weight, part(f"{name}/{SCALES}"))
                 node.replace_input_with(index, edit("Transpose", restored, perm=[0, 2, 1]))
                 continue
-            is_matrix = node.op_type == "MatMul"  # or else it is a table
+            is_matrix = node.op_type == "MatMul"  # otherwise an embedding table
             form = {"axis": int(is_matrix)}
             if weight.dtype == ir.DataType.INT4:
                 form = {"axis": 0, "block_size": BLOCK}
@@ -64,7 +64,8 @@ def _rounded(edit: Editor, x: ir.Value, scale: ir.Value, like: ir.Value) -> ir.V
 def _by_rows(
     edit: Editor, x: ir.Value, scale: ir.Value, weight: ir.Value, restored: ir.Value
 ) -> ir.Value:
-    """TensorRT takes only constant scales, so each row is divided by its peak around the matmul."""
+    """A matmul whose input is quantised to int8 per token."""
+    # TensorRT takes only constant scales, so each token is divided by its peak around the matmul.
     peaks = edit("ReduceMax", edit("Abs", x), edit.constant([-1]))
     peaks = edit("Max", peaks, edit.constant(LEAST_ROW_PEAK, scale.dtype))
     rounded = _rounded(edit, edit("Div", x, peaks), scale, weight)

@@ -1,4 +1,4 @@
-"""Makes up each component's probe inputs, and records what torch computes from them."""
+"""Generates each component's probe inputs, and records what torch computes from them."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -33,15 +33,15 @@ from mmexport.runtime.runners.probe import (
 )
 from mmexport.runtime.utils import Array
 
-# (past, rows). A first chunk, a later one and a single row each take their own path in a kernel.
+# (cached tokens, new tokens). Kernels treat a first chunk, a later one and one token differently.
 _CHUNKS = ((0, 7), (7, 4), (11, 1))
-# Two sequences, since a near tie in an early row disturbs all of its own.
+# Two sequences, since a near tie in an early token's routing disturbs the rest of its sequence.
 _ROUTED_CHUNKS = ((0, 5), (5, 4), (0, 8))
 _MEDIA_ROWS = 3
 
 
 def decoder_calls(manifest: Manifest, component: Component, tower_rows: Array) -> list[ProbeCall]:
-    """Real tower rows have the scale that the decoder expects."""
+    """A decoder's probe inputs. They use real tower embeddings, which have the expected scale."""
     random = np.random.default_rng(0)
     angles, ports = RotaryAngles(manifest.positions.rotary), component.ports
     vocabulary = int(ports["logits"].shape[1]) if "logits" in ports else 256
@@ -60,7 +60,7 @@ def decoder_calls(manifest: Manifest, component: Component, tower_rows: Array) -
                 FIRST_QUERY_ROW,
                 FIRST_QUERY_ROW + 1 - sum(manifest.queries.counts),
             )
-        # The axes differ, so that mixing them up changes the result.
+        # Each rotary axis gets different positions, so that mixing up axes changes the result.
         positions = past + np.arange(rows) + np.arange(angles.axis_count)[:, None]
         inputs = {
             "token_ids": random.integers(0, vocabulary, (1, rows), np.int32),
@@ -77,9 +77,9 @@ def decoder_calls(manifest: Manifest, component: Component, tower_rows: Array) -
 def record_probe(
     bundle: Bundle, component: Component, modules: Modules, folder: Path
 ) -> list[ProbeCall]:
-    """Outputs are computed in fp32.
+    """Compute a component's probe in fp32, and write it into `folder`.
 
-    The probe is written in `folder`. For a decoder's, `bundle` must hold the tower's.
+    For a decoder, `bundle` must already hold the tower's probe.
     """
     manifest = bundle.manifest
     if component.name == manifest.tower.name:
@@ -104,7 +104,7 @@ def rounding_error(
     modules: Modules,
     precision: Precision,
 ) -> float:
-    """How far a correct run that rounds more strays from the probe."""
+    """The error against the probe of a correct run that rounds more coarsely."""
     runner = ComponentRunner(
         bundle, component, [TorchBackend({component.name: modules}, precision)]
     )
@@ -115,7 +115,7 @@ def rounding_error(
     )
     if not np.isfinite(worst):  # ONNX Runtime's CPU provider would hide this
         raise non_finite_error(runner.component.name)
-    # The worst row of a routed stage has picked another expert, which is no measure of rounding.
+    # With routed experts, the worst token's error comes from another expert, not from rounding.
     return (
         float(np.median(state_errors(played, calls))) if ROUTING_MARGIN in runner.ports else worst
     )

@@ -1,4 +1,4 @@
-"""Reading a checkpoint, and making the manifest of its bundle before any weight is read."""
+"""Opens a checkpoint, and plans its bundle's manifest before any weight is read."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -29,15 +29,15 @@ class SourceModel:
     checkpoint: Checkpoint
     definition: ModelDefinition
     text: TextAssets
-    stamps: object  # changes whenever one of its files does
+    stamps: object  # changes whenever a source file does
 
 
 def read_source(source: Source) -> SourceModel:
-    """Refuses all that can be seen without reading the weights."""
+    """Open a checkpoint and any adapter, making every check that needs no weight values."""
     adapter, lora = (None, None) if source.lora is None else locate_adapter(source.lora)
     folder, source = locate(source, check_config=family_of)
     files = source_files(folder) + (source_files(adapter) if adapter else [])
-    # Unlike the time of modification, that of the last change cannot be set back.
+    # Unlike mtime, ctime cannot be set back.
     stamps = [(path.name, stamp_of(path), path.stat().st_ctime_ns) for path in files]
     checkpoint = Checkpoint(folder)
     define = family_of(checkpoint.config)
@@ -86,7 +86,8 @@ def plan_manifest(
 
 
 def _estimate(precision: Precision, scheme: Scheme) -> Callable[[Weight], int]:
-    """Calibration decides which matrices stay at 8 bits, so int4's is their most on average."""
+    """A function that estimates a weight's stored bytes."""
+    # Calibration picks which int4 matrices stay at 8 bits, so 5.4 bits is the highest average.
 
     def size(weight: Weight) -> int:
         bits: float = 8 * np.dtype(precision.dtype).itemsize

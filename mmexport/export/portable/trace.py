@@ -19,10 +19,11 @@ from mmexport.graphs.torch_backend import torch_dtype
 from mmexport.runtime.bundle.components import Component, Port
 from mmexport.runtime.enums import Precision
 
-# The newest that ONNX Runtime 1.23, the last for Python 3.10, reads.
+# The newest opset that ONNX Runtime 1.23, the last release for Python 3.10, reads.
 OPSET = 23
+IR_VERSION = 11
 
-# Distinct and above 1, or torch would take two axes for one, or an axis for a constant.
+# Sizes are distinct and above 1, or torch would equate two axes, or treat an axis as constant.
 # The patch count divides by the square of any merge size up to 6.
 _EXAMPLE_SIZES = {
     "batch": 2,
@@ -36,11 +37,9 @@ _EXAMPLE_SIZES = {
     "patches": 7200,
 }
 
-IR_VERSION = 11
-
 
 class _Positional(torch.nn.Module):
-    """One signature for every block, since dynamic shapes must mirror it."""
+    """Gives every block the same signature, which `dynamic_shapes` must mirror."""
 
     def __init__(self, block: Block) -> None:
         super().__init__()
@@ -51,7 +50,7 @@ class _Positional(torch.nn.Module):
 
 
 def trace(block: Block, precision: Precision) -> ir.Graph:
-    """The graph's inputs are the block's, followed by its parameters in order."""
+    """Trace a block to a graph whose inputs are the block's, then its parameters in order."""
     _keep_operator_table()
     examples, dynamic_axes, sizes = [], [], {**_EXAMPLE_SIZES, **block.example_sizes}
     for spec in block.inputs.values():
@@ -66,7 +65,7 @@ def trace(block: Block, precision: Precision) -> ir.Graph:
             dynamic_shapes=(dynamic_axes,),
             opset_version=OPSET,
             dynamo=True,
-            optimize=False,  # which keeps the parameters' names
+            optimize=False,  # keeps the parameters' names
             verbose=False,
         )
     assert session is not None
@@ -81,8 +80,8 @@ def trace(block: Block, precision: Precision) -> ir.Graph:
 
 @cache
 def _keep_operator_table() -> None:
-    """torch builds its table of ONNX operators again for each export, which is half of the time."""
-    with suppress(ImportError, AttributeError):  # it is private, and only speed depends on it
+    """Cache torch's table of ONNX operators. Rebuilding it takes half of each export's time."""
+    with suppress(ImportError, AttributeError):  # a private API, needed only for speed
         from torch.onnx._internal.exporter._registration import ONNXRegistry
 
         ONNXRegistry.from_torchlib = staticmethod(cache(ONNXRegistry.from_torchlib))  # type: ignore[method-assign]
@@ -90,7 +89,7 @@ def _keep_operator_table() -> None:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporter warns of things that no user can act on, such as torchvision's absence."""
+    """Silence the exporter's warnings, which no user can act on, such as a missing torchvision."""
     logging.disable(logging.WARNING)
     try:
         with warnings.catch_warnings():
@@ -113,6 +112,7 @@ def assemble(
     weights: Mapping[str, ir.TensorProtocol],
     precision: Precision,
 ) -> ir.Model:
+    """Build a component's portable graph from its steps and stored weights."""
     values = {port.name: _typed(ir.Value(), port) for port in component.inputs}
     opsets = {"": OPSET, OWN_DOMAIN: 1}
     graph = ir.Graph(list(values.values()), [], nodes=[], opset_imports=opsets, name=component.name)
@@ -145,7 +145,7 @@ def _initializer(graph: ir.Graph, tensor: ir.TensorProtocol) -> ir.Value:
 def _stamp(
     graph: ir.Graph, traced: ir.Graph, prefix: str, inputs: list[ir.Value]
 ) -> list[ir.Value]:
-    """Appends a copy of `traced`. Its names start with `prefix`, which records the step."""
+    """Append a copy of `traced` to `graph`, with names prefixed by the step's name, `prefix`."""
     copies = dict(zip(traced.inputs, inputs, strict=True))
     for constant in traced.initializers.values():
         assert constant.const_value is not None

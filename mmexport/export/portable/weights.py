@@ -29,6 +29,8 @@ _KINDS = {dtype: kind for kind, dtype in _TYPES.items()}
 
 
 class WeightStore:
+    """One component's weights file, and the place of each tensor in it."""
+
     def __init__(self, path: Path, precision: Precision) -> None:
         self.path, self.precision = path, precision
         self.dtype = torch_dtype(precision.dtype)
@@ -55,24 +57,24 @@ class WeightStore:
         dtype: ir.DataType | None = None,
     ) -> None:
         if not self.tensors:
-            self.path.unlink(missing_ok=True)  # it may be a link
+            self.path.unlink(missing_ok=True)  # it may be a hard link
         raw = (piece.contiguous().reshape(-1).view(torch.uint8).numpy().data for piece in pieces)
         self.tensors[name] = append_tensor(self.path, name, dtype or self._onnx_dtype, shape, raw)
 
     def size_of(self, weight: Weight) -> int:
-        """With its scales."""
+        """A weight's stored bytes, including its scales."""
         names = weight.name, f"{weight.name}/{SCALES}"
         return sum(self.tensors[name].nbytes for name in names if name in self.tensors)
 
     def read(self, weight: Weight) -> torch.Tensor:
-        """Back from the file, so that probes reflect what was stored."""
+        """Read a weight back from the file, so that probes reflect what was stored."""
         return self.named(weight.name)
 
     def named(self, name: str) -> torch.Tensor:
         return self.raw(name).view(self.dtype).reshape(self.tensors[name].shape.numpy())
 
     def raw(self, name: str) -> torch.Tensor:
-        """Mapped, so the experts that no row is routed to are never loaded."""
+        """A tensor's bytes, memory-mapped so that experts no token is routed to never load."""
         stored = self.tensors[name]
         return torch.from_numpy(
             np.memmap(self.path, np.uint8, "c", stored.offset or 0, stored.nbytes)
@@ -80,7 +82,7 @@ class WeightStore:
 
 
 def pieces_of(weight: Weight, checkpoint: Checkpoint, dtype: torch.dtype) -> Iterator[torch.Tensor]:
-    """In the order of memory, and no more at once than the layout needs."""
+    """Yield a weight in storage order, in pieces no larger than its layout needs."""
     parts = (
         _convert(source, checkpoint, dtype) if source else torch.zeros(shape, dtype=dtype)
         for source, shape in zip(weight.sources, weight.shapes, strict=True)
@@ -134,12 +136,12 @@ def _write(store: WeightStore, name: str, encoded: QuantizedWeight) -> None:
 
 
 def restored_precision(precision: Precision) -> Precision:
-    """A bf16 graph is checked in fp32, where a level times its scale is not rounded."""
+    """The precision of dequantised weights. bf16 graphs are checked in fp32, without rounding."""
     return Precision.FP32 if precision == Precision.BF16 else precision
 
 
 def write_restored(quantized: WeightStore, steps: Sequence[Step], folder: Path) -> WeightStore:
-    """From the bytes that were stored, so that what torch computes reflects them."""
+    """Dequantise the stored weights into `folder`, so that torch computes with the same values."""
     store = WeightStore(folder / quantized.path.name, restored_precision(quantized.precision))
     for weight in dict.fromkeys(weights_of(steps)):
         store.add(weight.name, weight.shape, _restored(quantized, weight, store.dtype))
@@ -178,9 +180,10 @@ def _restored(store: WeightStore, weight: Weight, dtype: torch.dtype) -> Iterato
 def input_changes(
     store: WeightStore, rounds: Literal["none", "graph"] | int, step: Step
 ) -> InputChanges:
-    """`rounds` is which inputs: none, the graph's, or also the others, in blocks of that size.
+    """The scaling and rounding to apply in torch to the inputs of a step's quantised matmuls.
 
-    Those that the graph rounds are clipped in any case.
+    `rounds` selects the inputs to round: "none", those that the "graph" rounds, or, given a block
+    size, also the others in blocks of that size. Those that the graph rounds are always clipped.
     """
     changes: InputChanges = {}
     for parameter, weight in step.weights.items():

@@ -1,4 +1,4 @@
-"""The Dockerfile that serves a repository, and the commands that use it."""
+"""Writes the Dockerfile that serves a model repository, and the commands to build and run it."""
 
 import re
 import shlex
@@ -35,7 +35,7 @@ RELEASES = {
     (11, 3, 0): "26.09",
 }
 _FIRST_FOR_CUDA_13 = "25.08"
-# It has ONNX Runtime 1.28, the oldest that the towers are known to load on.
+# This release has ONNX Runtime 1.28, the oldest that the towers are known to load on.
 _FIRST_FOR_ONNX_TOWERS = "26.08"
 _HEADER = "# Written by mmexport triton, which replaces it.\n"
 _IMAGE = "mmexport-triton"
@@ -44,7 +44,8 @@ _IMAGE = "mmexport-triton"
 def requirements_for(
     targets: Collection[Target], builders: Mapping[Target, str]
 ) -> tuple[str, ...]:
-    """mmexport's own, since only its code is in the repository. An engine needs its version."""
+    """The pip requirements for serving `targets`, with TensorRT pinned to the engines' version."""
+    # The repository holds mmexport's code, but not its dependencies.
     own = _requirements_of({None, *map(str, targets)})
     return (
         "numpy<2",  # as in the containers
@@ -54,7 +55,7 @@ def requirements_for(
 
 
 def _requirements_of(extras: Collection[str | None]) -> Iterator[str]:
-    """The requirements of these extras. None stands for those that need no extra.
+    """mmexport's requirements for `extras`, in which None stands for the base requirements.
 
     The extra is cut from the text, since `packaging` cannot keep the rest of a marker unevaluated.
     """
@@ -67,7 +68,7 @@ def _requirements_of(extras: Collection[str | None]) -> Iterator[str]:
 def write_dockerfile(
     repository: Path, newest: Contents, others: Sequence[Contents], progress: Progress
 ) -> Path:
-    """For all of the repository's models. Where they cannot agree, the `newest` decides."""
+    """Write one Dockerfile for all the repository's models. In a conflict, `newest` wins."""
     models = [newest, *others]
     release = _release(models, progress)
     _note_old_onnx_runtime(models, release, progress)
@@ -112,12 +113,12 @@ def _compatible(lines: Sequence[str], progress: Progress) -> Iterator[str]:
 
 
 def _for_container(lines: Sequence[str], release: str) -> Iterator[str]:
-    """The GPU's libraries for the container's CUDA, which is all that the driver is sure to run."""
+    """Match GPU packages to the container's CUDA, the only version the driver is sure to run."""
     major = 12 if release < _FIRST_FOR_CUDA_13 else 13
     for line in lines:
         name, _, version = line.partition("==")
         if name in (Target.TENSORRT, Target.TENSORRT_RTX):
-            yield f"{extra_for(Target(name), major)}=={version}"  # the packages have these names
+            yield f"{extra_for(Target(name), major)}=={version}"  # extras are named as packages
         elif not line.startswith(("cuda-bindings", "onnxruntime-gpu")):
             yield line
     if any(line.startswith("onnxruntime-gpu") for line in lines):
@@ -138,7 +139,7 @@ def _note_old_onnx_runtime(models: Sequence[Contents], release: str, progress: P
 
 
 def _release(models: Sequence[Contents], progress: Progress) -> str:
-    """The Python model brings its own TensorRT. A native tower runs on the container's."""
+    """The container release. Native towers use its TensorRT, but Python models bring their own."""
     natives = [each.tensorrt for each in models if each.native_tower == Target.TENSORRT]
     tensorrt = next(filter(None, (*natives, *(each.tensorrt for each in models))), None)
     if tensorrt is None or (not natives and any(each.native_tower for each in models)):

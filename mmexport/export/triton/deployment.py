@@ -1,4 +1,4 @@
-"""How a bundle is to be served, and the config.pbtxt files that tell Triton so."""
+"""Plans how Triton serves a bundle, and generates the config.pbtxt files."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,7 +18,7 @@ from mmexport.runtime.serving.triton.schema import Contents, TritonPort, ports_o
 
 _NATIVE = (Target.TENSORRT, Target.CUDA, Target.CPU)
 
-ONNX_BATCH = 4  # a graph has no profile to bound it
+ONNX_BATCH = 4  # an ONNX graph has no profile to bound its batch
 _TYPES = {
     "float32": "FP32",
     "float16": "FP16",
@@ -27,7 +27,7 @@ _TYPES = {
     "bool": "BOOL",
 }
 _CUDA_OPTIONS = {
-    "use_tf32": "0",  # which would round fp32 matmuls to 10 bits
+    "use_tf32": "0",  # TF32 would round fp32 matmuls to 10 bits
     "sdpa_kernel": "19",  # flash, memory-efficient or unfused: cuDNN plans anew for each size
 }
 
@@ -48,7 +48,7 @@ class Deployment:
 
 
 def plan_deployment(bundle: Bundle, options: TritonOptions) -> Deployment:
-    """A backend that is not named is chosen when the model loads, as `run` chooses it."""
+    """Plan a bundle's deployment. A backend that is not named is chosen at load, as in `run`."""
     manifest, load = bundle.manifest, options.load
     towers = _candidates(bundle, manifest.tower, load.tower_backend or load.target)
     decoders = _candidates(bundle, manifest.decoder, load.decoder_backend or load.target)
@@ -82,7 +82,7 @@ def plan_deployment(bundle: Bundle, options: TritonOptions) -> Deployment:
 
 
 def _candidates(bundle: Bundle, component: Component, named: str | None) -> list[Target]:
-    """Fastest first."""
+    """The targets that can serve a component, fastest first."""
     built = [target for target in component.built_targets if not component.lacks_engines(target)]
     if candidates := [target for target in built if named in (None, target)]:
         return candidates
@@ -111,12 +111,12 @@ def _native_target(bundle: Bundle, candidates: Sequence[Target]) -> Target:
 def _device_groups(
     bundle: Bundle, options: TritonOptions, tower: Target | None, decoder: Target
 ) -> list[list[int]]:
-    """Instances take these in turn. By default, each spans as many GPUs as the bundle does."""
+    """The groups of GPUs that instances take in turn, by default each as large as the bundle's."""
     manifest = bundle.manifest
     if (devices := options.load.devices) is None:
         return []
     if not (stages := sum(map(len, assign_devices(manifest, tower, decoder, [0])))):
-        if tower is None:  # they are the native tower's
+        if tower is None:  # the devices are for the native tower
             return []
         raise MMExportError("devices were given, and nothing runs on a GPU: choose a GPU's backend")
     span = min(len(manifest.devices), len(devices), stages)
@@ -135,11 +135,11 @@ def _device_groups(
 
 
 class _Enum(str):
-    """Written without quotes."""
+    """A protobuf enum value, which is written without quotes."""
 
 
 def python_config(manifest: Manifest, instances: int, parameters: Mapping[str, str]) -> str:
-    """Without a name, so that the folder's counts."""
+    """The Python model's config.pbtxt. It has no name, so that Triton uses the folder's."""
     inputs, outputs = ports_of(manifest)
     return _text(
         backend="python",
@@ -154,7 +154,8 @@ def python_config(manifest: Manifest, instances: int, parameters: Mapping[str, s
 
 
 def tower_config(manifest: Manifest, target: Target, device: int) -> str:
-    """Triton batches only requests of one shape, and only if every tensor starts with the items."""
+    """A native tower's config.pbtxt."""
+    # Triton batches only requests of one shape, and only if every tensor's first axis is `items`.
     (stage,) = manifest.tower.targets[target]
     most = manifest.tower.profiles[ENCODE]["items"].max
     most = most if target.has_engines else max(most, ONNX_BATCH)
@@ -174,7 +175,7 @@ def tower_config(manifest: Manifest, target: Target, device: int) -> str:
 
 
 def serving_only(versions: Sequence[int]) -> str:
-    """To add to a config. Without it, Triton serves the highest version."""
+    """The config text that selects `versions`. Without it, Triton serves the highest version."""
     return _text(version_policy={"specific": {"versions": versions}})
 
 
@@ -187,7 +188,7 @@ def _cuda_settings() -> dict[str, object]:
     provider = {"name": "cuda", "parameters": options}
     return {
         "optimization": {"execution_accelerators": {"gpu_execution_accelerator": [provider]}},
-        # With patterns, the second image of a size takes its activations' memory a second time.
+        # With memory patterns, the second image of a size allocates its activations again.
         "parameters": _parameters({"enable_mem_pattern": "0"}),
     }
 

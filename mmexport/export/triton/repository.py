@@ -1,4 +1,4 @@
-"""Adding a version to a model repository, which a running server may be watching."""
+"""Adds and selects versions in a Triton model repository, which a running server may be polling."""
 
 import os
 import re
@@ -55,7 +55,7 @@ def add_version(
     options: TritonOptions,
     progress: Progress,
 ) -> list[str]:
-    """By default the next one, which is then the one served. Returns the commands that serve it."""
+    """Add and select a version, by default the next. Returns the commands that serve it."""
     repository, deployment = repository.resolve(), plan_deployment(bundle, options)
     native = deployment.contents.native_tower
     _check_place(repository, name)
@@ -65,7 +65,7 @@ def add_version(
         _check_free(model, version)
         if native:
             _check_ours(tower)
-            with suppress(FileNotFoundError):  # an interrupted run's: its own model never came
+            with suppress(FileNotFoundError):  # an interrupted run may have left only the tower
                 (tower / str(version)).rename(staging / "orphan")
         files = _bundle_files(bundle, native)
         size = sum(path.stat().st_size for path in bundle.folder.iterdir())
@@ -84,7 +84,7 @@ def add_version(
 
 
 def serve_version(repository: Path, name: str, version: int, progress: Progress) -> None:
-    """Goes back, or forward again, to one that the repository has."""
+    """Select a version that the repository already has, whether older or newer."""
     repository = repository.resolve()
     _check_place(repository, name)
     model, tower = repository / name, repository / (name + TOWER_SUFFIX)
@@ -133,7 +133,8 @@ def _check_free(model: Path, version: int) -> None:
 
 @contextmanager
 def _staging(repository: Path, progress: Progress) -> Iterator[Path]:
-    """Beside the repository if it can be, since Triton takes any folder inside for a model."""
+    """Yield a locked staging folder, outside the repository if possible."""
+    # Triton takes any folder inside the repository for a model.
     repository.parent.mkdir(parents=True, exist_ok=True)
     is_beside = not os.path.ismount(repository) and os.access(repository.parent, os.W_OK)
     root = (repository.parent if is_beside else repository) / f".{repository.name}.adding"
@@ -150,7 +151,7 @@ def _staging(repository: Path, progress: Progress) -> Iterator[Path]:
 
 
 def _bundle_files(bundle: Bundle, native_tower: Target | None) -> list[Path]:
-    """The bundle stays whole, so that it can be rebuilt, unless its tower goes elsewhere."""
+    """The bundle's files to copy: all, so that it can be rebuilt, except a native tower's."""
     names = [MANIFEST_FILE, TOKENIZER_FILE, bundle.manifest.tower.probe]
     for component in bundle.manifest.decoders if native_tower else bundle.manifest.components:
         names += component.exported_files
@@ -170,7 +171,7 @@ def _write_model(folder: Path, bundle: Bundle, files: list[Path], deployment: De
     contents = deployment.contents.model_dump_json(indent=1)
     for name, text in {"model.py": _MODEL_PY, CONFIG_FILE: config, CONTENTS_FILE: contents}.items():
         (folder / name).write_text(text, encoding="utf-8")
-    # model.py's own bytecode is written before it runs, unless a file has the folder's name.
+    # Python writes model.py's bytecode before running it, unless `__pycache__` is a plain file.
     (folder / "__pycache__").touch()
 
 
@@ -187,7 +188,7 @@ def _write_tower(folder: Path, bundle: Bundle, target: Target, deployment: Deplo
 
 
 def _served(model: Path) -> int:
-    """0 for a model that is not there yet."""
+    """The version that a model serves, or 0 if the model does not exist yet."""
     config = (model / CONFIG_FILE).read_bytes() if (model / CONFIG_FILE).is_file() else b""
     chosen = re.search(rb"versions: \[(\d+)", config)
     return int(chosen[1]) if chosen else max(_versions(model), default=0)
@@ -203,7 +204,7 @@ def _publish(staged: Path, model: Path, version: int, staging: Path, earlier: in
 
 
 def _select(model: Path, version: int, staging: Path, earlier: int = 0) -> None:
-    """A tower keeps its `earlier` version too, which is called until the new model has loaded."""
+    """Serve `version`. A tower also keeps `earlier`, which is called until the new model loads."""
     own, other = (model / str(each) / CONFIG_FILE for each in (version, earlier))
     config = own.read_text(encoding="utf-8")
     is_alike = other.is_file() and other.read_bytes() == own.read_bytes()

@@ -1,4 +1,4 @@
-"""`verify --against`: a bundle beside transformers, stage by stage, on one request."""
+"""`verify --against`: compares a bundle with transformers on one request, step by step."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -40,7 +40,7 @@ def compare(
     max_new_tokens: int,
     targets: Sequence[Target],
 ) -> Iterator[Check]:
-    """Each stage feeds the next, so a caller should stop at the first that fails."""
+    """Yield checks in pipeline order. Errors carry forward, so stop at the first failure."""
     manifest = bundle.manifest
     builder = None
     if manifest.decoders:
@@ -62,7 +62,7 @@ def compare(
 
 
 def _pair_with(manifest: Manifest, target: Target) -> tuple[Target, Target | None]:
-    """The tower's and the decoder's. One that lacks `target` takes its own fastest."""
+    """The tower's and decoder's targets. A component that lacks `target` uses its fastest."""
     tower, *decoders = (
         target if target in each.targets else each.built_targets[0] for each in manifest.components
     )
@@ -72,7 +72,7 @@ def _pair_with(manifest: Manifest, target: Target) -> tuple[Target, Target | Non
 def _check_each_item(
     subject: str, media: Media, ours: Sequence[Array], theirs: Array, tolerance: float
 ) -> Check:
-    """`ours` has each item's rows, and `theirs` all of them joined. The worst item decides."""
+    """Judge the worst media item. `ours` has an array per item, and `theirs` has them joined."""
     bounds = np.cumsum([len(rows) for rows in ours])[:-1]
     errors = list(map(relative_error, ours, np.split(theirs, bounds)))
     check = judge(subject, max(errors), tolerance)
@@ -113,8 +113,9 @@ def _check_prompt(prompt: Prompt, expected: Trace) -> Check:
 def check_graphs(
     model: Executor, media: Media, prompt: Prompt | None, expected: Trace
 ) -> Iterator[Check]:
+    """Compare the tower's embeddings, the first logits and the greedy tokens with `expected`."""
     tolerance = tolerance_of(model.tower.runner, *([model.decoder.runner] if prompt else []))
-    if model.manifest.is_quantized:  # it differs by design, and its quality report says how much
+    if model.manifest.is_quantized:  # it differs by design: see the quality report
         tolerance = GREATEST_TOLERANCE
     encoded = model.tower.encode(
         media, encode_item=partial(model.tower.encode_item, require_finite=False)
@@ -136,7 +137,7 @@ def check_graphs(
 def _check_tokens(
     model: Executor, prediction: Prediction, expected: Trace, tolerance: float
 ) -> Check:
-    """Follows transformers' tokens, so that a near tie does not derail the rest."""
+    """Compare greedy tokens, feeding back transformers' own so a near tie cannot derail them."""
     ties = []
     for step, (token, logits) in enumerate(zip(expected.token_ids, expected.logits, strict=True)):
         if step:

@@ -1,4 +1,4 @@
-"""Runs a GPU target's graphs on the CPU, which checks their numbers but not the GPU's."""
+"""Runs a target's graphs unoptimised on the CPU, which checks the graphs but not GPU kernels."""
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
@@ -23,7 +23,7 @@ _REARRANGEMENTS = ("Cast", "DequantizeLinear", "Reshape", "Transpose")
 
 
 def outdated_reason() -> str | None:
-    """1.24 lacks TensorScatter, and fails the probe of a correct fp16 tower."""
+    """Why ONNX Runtime is too old, if so. 1.24 lacks TensorScatter and fails good fp16 towers."""
     if version_numbers(ort.__version__) < (1, 25):
         return f"needs onnxruntime 1.25 or newer, found {ort.__version__}"
     return None
@@ -35,7 +35,7 @@ def _is_large(bundle: Bundle, component: Component) -> bool:
 
 @cache
 def _share_one_arena() -> None:
-    """Fresh memory for each part's converted weights would cost more than running the part."""
+    """Share one memory arena, since allocating a segment's weights costs more than running it."""
     memory = ort.OrtMemoryInfo(
         "Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT
     )
@@ -43,7 +43,7 @@ def _share_one_arena() -> None:
 
 
 class CpuCheckBackend(OrtBackend):
-    """The file's own nodes run: bf16 is retyped to fp32, and a large graph is taken in parts."""
+    """Runs a graph's own nodes on the CPU, with bf16 as fp32 and a large graph in segments."""
 
     def __init__(self, target: Target) -> None:
         super().__init__(target)
@@ -82,7 +82,7 @@ class CpuCheckBackend(OrtBackend):
 
 
 def widen_bf16(model: ir.Model) -> None:
-    """For the CPU provider. Weights stay bf16 in their file, and are cast where they are used."""
+    """Retype bf16 as fp32 for the CPU provider. Stored weights stay bf16, and are cast on use."""
     graph = model.graph
     for value in graph.inputs:
         if value.dtype == BF16:
@@ -100,12 +100,12 @@ def widen_bf16(model: ir.Model) -> None:
 
 
 def split(graph: ir.Graph, budget: int) -> Iterator[list[ir.Node]]:
-    """Runs of nodes with about `budget` bytes of weights each."""
+    """Split a graph into segments of consecutive nodes with about `budget` bytes of weights."""
     nodes: list[ir.Node] = []
     held = 0
     for node in graph:
         size = sum(v.const_value.nbytes for v in _needs(node) if v.const_value is not None)
-        # A weight that is being cast or rearranged would be copied out and in again.
+        # Never cut after a cast or rearranged weight, which would be copied out and in again.
         if held + size > budget and nodes and not _is_constant(nodes[-1]):
             yield nodes
             nodes, held = [], 0
@@ -115,7 +115,7 @@ def split(graph: ir.Graph, budget: int) -> Iterator[list[ir.Node]]:
 
 
 def _needs(node: ir.Node) -> list[ir.Value]:
-    """Its inputs, and those that its branches take from around them."""
+    """A node's inputs, and the outer values that its subgraphs read."""
     branches = [a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
     inner = [each for branch in branches for each in branch]
     values = (value for each in (node, *inner) for value in each.inputs)
@@ -130,6 +130,8 @@ def _is_constant(node: ir.Node) -> bool:
 
 
 class SegmentedSession(Session):
+    """Runs a graph one segment at a time, so that only one segment's weights are in memory."""
+
     def __init__(self, model: ir.Model, budget: int, open_session: Callable[[bytes], Any]) -> None:
         self._model = model
         self._segments = list(split(model.graph, budget))

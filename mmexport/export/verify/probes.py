@@ -1,4 +1,4 @@
-"""Replays a bundle's probes on each of its targets."""
+"""Checks a bundle's files, replays its probes on each target, and reports the results."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
@@ -28,7 +28,7 @@ def built_targets(bundle: Bundle, wanted: Target | None) -> list[Target]:
 
 
 def require_executable(bundle: Bundle, target: Target) -> None:
-    """A target that was named must have been executed itself."""
+    """Raise if `target` cannot run here: a CPU check cannot stand in for a named target."""
     for component in bundle.manifest.components:
         if target in component.targets and (reason := _obstacle(bundle, component, target)):
             raise MMExportError(f"{target} cannot run here: {reason}")
@@ -47,9 +47,9 @@ def _obstacle(bundle: Bundle, component: Component, target: Target) -> str | Non
 def placements_to_check(
     bundle: Bundle, tower: Target | None, decoder: Target | None
 ) -> Iterator[tuple[str, Placement | str]]:
-    """Labelled placements, or the reason that one cannot run.
+    """Yield (label, placement) pairs, with a reason instead of a placement that cannot run.
 
-    Where a target itself cannot, its graphs are tried on the CPU under a label of their own.
+    If a GPU target cannot run here, its graphs are also tried on the CPU, under their own label.
     """
     manifest = bundle.manifest
     targets = zip(manifest.components, (tower, decoder, decoder), strict=False)
@@ -59,9 +59,8 @@ def placements_to_check(
     if reason is not None and label != Target.CPU:
         label += " graph on the CPU"
     elif reason is None and label == Target.CPU and manifest.is_quantized:
-        label += (
-            " graph with exact kernels"  # the fast ones need a tolerance that could hide a fault
-        )
+        # The fast kernels need a tolerance that could hide a fault.
+        label += " graph with exact kernels"
     else:
         return
     try:
@@ -74,7 +73,7 @@ def placements_to_check(
 
 
 def check_files(bundle: Bundle) -> None:
-    """Reads them all again. One that a device has dropped is missed only where it is needed."""
+    """Check every present file's digest afresh. A deleted file fails only where it is needed."""
     for name in bundle.manifest.digests:
         if (bundle.folder / name).exists():
             bundle.file(name, afresh=True)
@@ -83,7 +82,7 @@ def check_files(bundle: Bundle) -> None:
 def check_probes(
     bundle: Bundle, targets: Sequence[Target], remembers: bool = False
 ) -> Iterator[Check]:
-    """With `remembers`, a check that has passed on the same files and devices is not repeated."""
+    """Replay the probes. `remembers` skips those that passed on the same files and devices."""
     manifest = bundle.manifest
     if manifest.decoders:
         bundle.file(TOKENIZER_FILE)
@@ -91,7 +90,7 @@ def check_probes(
         components = [each for each in manifest.components if target in each.targets]
         for stage in (stage for each in components for stage in each.targets[target]):
             for name in stage.files:
-                bundle.file(name)  # it should be whole even where it cannot be executed
+                bundle.file(name)  # must be intact even if the target cannot run here
         tower = target if components[0] is manifest.tower else None
         decoder = target if components[-1] is not manifest.tower else None
         for label, placement in placements_to_check(bundle, tower, decoder):
@@ -112,7 +111,7 @@ def _replay(bundle: Bundle, component: Component, on: Sequence[Backend], subject
 
 
 def report(checks: Iterable[Check], inputs_file: Path | None) -> None:
-    """Prints checks as they finish. Raises at the first that fails, or if none could run."""
+    """Print checks as they finish. Raises at the first failure, or if no check could run."""
     executed = False
     for check in checks:
         print(check, flush=True)
@@ -128,7 +127,7 @@ def report(checks: Iterable[Check], inputs_file: Path | None) -> None:
 
 
 def save_inputs(inputs: dict[str, Array], path: Path) -> None:
-    """For `polygraphy run GRAPH --load-inputs PATH`, whose format has no bf16."""
+    """Save inputs for `polygraphy run GRAPH --load-inputs PATH`, whose format has no bf16."""
     try:
         from polygraphy.json import to_json
     except ImportError as error:

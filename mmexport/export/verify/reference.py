@@ -1,4 +1,4 @@
-"""The source model as transformers runs it: the independent side of `verify` and `bench`."""
+"""Runs the source model in transformers, as the independent reference of `verify` and `bench`."""
 
 import time
 from codecs import BOM_UTF8
@@ -36,7 +36,7 @@ from mmexport.runtime.utils import Array
 
 @dataclass(frozen=True)
 class Trace:
-    """What transformers computed at each stage, decoding greedily."""
+    """The inputs, embeddings, logits and tokens of one greedy run in transformers."""
 
     tower_input: Array | None  # pixels, or log-mel features
     prompt_ids: Array
@@ -57,7 +57,7 @@ class _Clock(BaseStreamer):
 
 
 def _without_boms(folder: Path, copy: Path) -> Path:
-    """Returns the folder, or a view of it in `copy` if a settings file has a byte order mark."""
+    """`folder`, or a mirror of it in `copy` if a settings file's byte order mark must go."""
     settings = (folder / name for name in (*SETTINGS_FILES, *SLOW_TOKENIZER_FILES))
     marked = {p.name for p in settings if p.is_file() and p.read_bytes().startswith(BOM_UTF8)}
     for path in folder.absolute().iterdir() if marked else ():
@@ -69,7 +69,7 @@ def _without_boms(folder: Path, copy: Path) -> Path:
 
 
 def _load(folder: Path, manifest: Manifest, precision: Precision) -> tuple[Any, Any]:
-    """The processor and the model."""
+    """Load transformers' processor and model."""
     safely: dict[str, Any] = {"trust_remote_code": False}
     config = transformers.AutoConfig.from_pretrained(folder, **safely)
     processor_class = without_video(PROCESSOR_MAPPING[type(config)])
@@ -82,12 +82,14 @@ def _load(folder: Path, manifest: Manifest, precision: Precision) -> tuple[Any, 
         output_loading_info=True,
         **safely,
     )
-    if missing := loading["missing_keys"]:  # it would fill them at random
+    if missing := loading["missing_keys"]:  # transformers would fill them at random
         raise ValueError(f"it finds no {min(missing)}")
     return processor, model
 
 
 class Reference:
+    """The source model in transformers, with any adapter and the bundle's image limit."""
+
     def __init__(
         self,
         source: Source,
@@ -112,12 +114,12 @@ class Reference:
             with TemporaryDirectory() as copy:
                 readable = _without_boms(folder, Path(copy))
                 self._processor, model = _load(readable, manifest, precision)
-        except Exception as error:  # it raises many types for a bad checkpoint
+        except Exception as error:  # transformers raises many types for a bad checkpoint
             reason = " ".join(str(error).split())[:300]
             raise MMExportError(f"transformers cannot load {source.model}: {reason}") from error
         self.model: Any = model
         if source.lora is not None:
-            # Merged is how it would be served, but peft's merge also changes a tied embedding.
+            # Merge only for timing, as in serving: peft's merge also changes a tied embedding.
             adapted = _with_adapter(model, source.lora)
             self.model = adapted.merge_and_unload() if for_timing else adapted.get_base_model()
         self.model.to("cuda" if on_gpu else "cpu")
@@ -151,7 +153,8 @@ class Reference:
     def timed(
         self, turns: Sequence[Turn], new_tokens: int, copies: int = 1
     ) -> tuple[list[int], list[float]]:
-        """Exactly `new_tokens` greedy tokens, and when the inputs, the rows and each token came."""
+        """Generate exactly `new_tokens` greedy tokens. Returns their ids and a list of times."""
+        # The times are when the inputs, the media embeddings and then each token were ready.
         inputs, clock, entries = self.inputs(turns, copies), _Clock(), list[float]()
 
         def note_first_entry(*_: object) -> None:
@@ -215,7 +218,7 @@ def _with_adapter(model: Any, adapter: str) -> Any:
 
 
 def without_video(processor_class: Any) -> Any:
-    """A video processor would need torchvision, which images do not."""
+    """The processor class without its video processor, which would need torchvision."""
     kept = [name for name in processor_class.get_attributes() if name != "video_processor"]
     overrides = {"get_attributes": classmethod(lambda _: kept)}
     return type(processor_class.__name__, (processor_class,), overrides)
