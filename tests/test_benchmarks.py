@@ -6,6 +6,8 @@ from benchmarks import host, llama_cpp, soak
 from mmexport.diagnostics.bench import Timing
 from tests.stand_ins.idle import IdleCuda
 
+pytestmark = pytest.mark.slow
+
 
 def test_with_an_idle_gpu_a_greedy_token_is_one_launch_and_one_wait(bundle):
     with host.idle_model(bundle("qwen2_vl", "fp16"), cuda := IdleCuda()) as model:

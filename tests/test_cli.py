@@ -26,6 +26,8 @@ from tests.helpers.support import (
     photo,
 )
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def folder(bundle):

@@ -19,6 +19,8 @@ from tests.helpers import checkpoints
 from tests.helpers.media_files import write_audio, write_video
 from tests.helpers.support import CAT, ROCKET, pan, speech
 
+pytestmark = pytest.mark.slow
+
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BUNDLES = {"smolvlm": "idefics3", "asr": "glm_asr", "ming": "ming_image"}
 BUNDLES |= dict.fromkeys(("qwen", "qwen-new"), "qwen2_vl")

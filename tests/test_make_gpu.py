@@ -23,7 +23,10 @@ from tests.helpers import source_model
 from tests.helpers.support import CAT, ask, photo
 from tests.stand_ins import driver_library, rehearsal
 
-pytestmark = pytest.mark.skipif(bool(cuda.find_gpu()), reason="this machine has a GPU")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(bool(cuda.find_gpu()), reason="this machine has a GPU"),
+]
 
 QUESTION = ask("Describe this image in detail.", photo(CAT))
 

@@ -16,11 +16,7 @@ from mmexport.export.plan.stages import StagePlan, StagePlans
 from mmexport.export.verify.probes import check_probes
 from mmexport.export.workspace import check_disk, flush, link
 from mmexport.runtime.bundle.components import Component, Engine, Quality, Stage
-from mmexport.runtime.bundle.folder import (
-    TOKENIZER_FILE,
-    Bundle,
-    write_manifest,
-)
+from mmexport.runtime.bundle.folder import TOKENIZER_FILE, Bundle, write_manifest
 from mmexport.runtime.bundle.manifest import Manifest
 from mmexport.runtime.bundle.memory_estimate import ENGINE_OVER_WEIGHTS
 from mmexport.runtime.disk_cache import digest_of, engine_cache_root, matches_digest

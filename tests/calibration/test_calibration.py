@@ -43,6 +43,8 @@ from tests.helpers.support import (
 )
 from tests.references import ming_image
 
+pytestmark = pytest.mark.slow
+
 FP32 = torch.float32
 
 

@@ -24,6 +24,8 @@ from tests.helpers.families import conversations, short_answers
 from tests.helpers.running import TOLERANCES, distance, on_cpu, outputs_of, prompt_of
 from tests.helpers.support import copy_of, merge_shards
 
+pytestmark = pytest.mark.slow
+
 FP16 = Execution(RTX, "fp16", "cpu")
 # All that writes to the hidden state grows alike, so that every layer still matters.
 HOT = {

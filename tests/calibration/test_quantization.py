@@ -32,6 +32,8 @@ from tests.helpers.running import (
 )
 from tests.helpers.support import ask, copy_of, overwrite_weight
 
+pytestmark = pytest.mark.slow
+
 every_scheme = pytest.mark.parametrize("scheme", TOLERANCES)
 
 

@@ -35,6 +35,8 @@ from tests.helpers.support import (
     photo,
 )
 
+pytestmark = pytest.mark.slow
+
 TEXT_ONLY = "{% for each in messages %}{{ each.role + each.content }}{% endfor %}"
 
 

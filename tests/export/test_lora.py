@@ -21,7 +21,7 @@ from mmexport.runtime.enums import Target
 from tests.helpers import checkpoints, source_model
 from tests.helpers.support import CAT, ask, edit_json, mmexport_here, photo
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning:peft")]
 
 BOTH_PARTS = ["q_proj", "down_proj", "qkv", "fc1", "merger.mlp.2"]
 

@@ -34,6 +34,8 @@ from tests.helpers.support import (
     overwrite_weight,
 )
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def folder(bundle, tmp_path):

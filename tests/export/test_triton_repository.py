@@ -19,6 +19,8 @@ from mmexport.runtime.options import LoadOptions
 from tests.helpers.families import FAMILIES
 from tests.helpers.support import copy_of, edit_json, error_of, mmexport
 
+pytestmark = pytest.mark.slow
+
 TYPES = {1: "FP32", 6: "INT32", 9: "BOOL", 10: "FP16", 16: "BF16"}
 
 

@@ -46,6 +46,7 @@ def scaled(component, name, factor):
     return lambda folder: overwrite_weight(folder, component, name, lambda values: values * factor)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["idefics3", "qwen2_5_vl"])
 def test_a_good_bundle_passes_every_stage(bundle, checkpoint, family):
     arguments = ["--against", checkpoint(family), "--image", CAT, ROCKET, "--prompt", "Say."]
@@ -61,16 +62,20 @@ def test_a_source_with_byte_order_marks_is_compared_like_any_other(bundle, check
     assert verdicts == {Verdict.PASSED}
 
 
+@pytest.mark.slow
 def test_an_audio_bundle_passes_every_stage(bundle, checkpoint):
     process = mmexport_here("verify", bundle("glm_asr").folder, "--against", checkpoint("glm_asr"))
     for stage in ["features", "prompt", "tower rows, cpu", "logits, cpu", "tokens, cpu"]:
         assert f"{stage}: passed" in process.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["tarsier2", "glm_asr_original"])
 def test_a_checkpoint_that_transformers_would_fill_at_random_is_no_reference(
-    bundle, checkpoint, family
+    bundle, checkpoint, family, monkeypatch
 ):
+    # It takes one of them for a model of 2 billion weights, which would take a minute to draw.
+    monkeypatch.setattr("transformers.PreTrainedModel.initialize_weights", lambda _: None)
     with pytest.raises(MMExportError, match="transformers cannot load"):
         Reference(Source(model=str(checkpoint(family))), bundle(family).manifest)
 
@@ -88,7 +93,7 @@ def test_a_graph_that_is_checked_in_parts_is_held_to_its_probe(
             ComponentRunner(opened, component, [backend])
             for component in opened.manifest.components
         ]
-        assert all(isinstance(s.program, SegmentedSession) for r in runners for s in r.stages)
+        assert all(isinstance(s.session, SegmentedSession) for r in runners for s in r.stages)
         return [check_probe(runner, opened, "").verdict for runner in runners]
 
     assert {*verdicts(Target.CUDA), *verdicts(Target.TENSORRT_RTX)} == {Verdict.PASSED}
@@ -145,6 +150,7 @@ def test_a_fault_in_decoding_alone_is_found_in_the_tokens(bundle, checkpoint, mo
     assert [check.subject for check in checks if check.failed] == ["tokens, cpu"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("component", "weight"),
     [("tower", "blocks.1.attn.proj.weight"), ("decoder", "1.mlp.down_proj")],
@@ -186,6 +192,7 @@ def test_tolerance_follows_the_measured_rounding_within_bounds(dtype, measured, 
     assert tolerance_for(dtype, measured) == tolerance
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "keep"),
     [("tokenizer.json", 9), ("decoder.tensorrt-rtx.engine", 9), ("tower.weights", -9)],
@@ -196,6 +203,7 @@ def test_a_file_that_was_cut_short_is_named(bundle, tmp_path, name, keep):
     assert name in error_of(mmexport("verify", folder))
 
 
+@pytest.mark.slow
 def test_a_named_target_that_cannot_run_is_not_a_success(bundle):
     if not unusable_reason(Target.CUDA):
         pytest.skip("this machine has a GPU")

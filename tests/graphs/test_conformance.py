@@ -16,7 +16,15 @@ from tests.stand_ins.gpu import StandInGpu
 
 STATES = ("query_states", "direct_states", "final_hidden_states")
 
-every_execution = pytest.mark.parametrize("execution", EXECUTIONS, scope="class")
+
+def runs(families, executions):
+    """`make quick` takes every family on the CPU in fp32, and Qwen2-VL in every execution."""
+    return [
+        pytest.param(family, *run.values, id=f"{family}-{run.id}", marks=[*run.marks, *slow])
+        for run in executions
+        for family in families
+        for slow in [() if family == "qwen2_vl" or run.values == (CPU,) else (pytest.mark.slow,)]
+    ]
 
 
 def check_against_source(model, checkpoint, family, execution):
@@ -58,14 +66,14 @@ class AnyFamily:
         execution.assert_close(outputs_of(model, prompt, [5]), whole, routed)
 
 
-@every_execution
-@pytest.mark.parametrize("family", sorted({*FAMILIES} - {*TEXT_FAMILIES}), scope="class")
+@pytest.mark.parametrize(
+    ("family", "execution"), runs(sorted({*FAMILIES} - {*TEXT_FAMILIES}), EXECUTIONS), scope="class"
+)
 class TestStates(AnyFamily):
     pass
 
 
-@every_execution
-@pytest.mark.parametrize("family", TEXT_FAMILIES, scope="class")
+@pytest.mark.parametrize(("family", "execution"), runs(TEXT_FAMILIES, EXECUTIONS), scope="class")
 class TestText(AnyFamily):
     def test_cached_decoding_equals_a_full_recompute(self, model, family, execution):
         prompt, tokens = prompt_of(model, conversations(family)[-1]), [5, 6, 7]
@@ -108,6 +116,7 @@ def reference_runs():
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "execution"), reference_runs())
 def test_every_reference_case(load, family, execution):
     root = shared_reference()

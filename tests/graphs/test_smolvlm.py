@@ -9,6 +9,8 @@ from tests.helpers import source_model
 from tests.helpers.checkpoints import SMOLVLM
 from tests.helpers.support import PHOTOS, ask, mmexport, photo
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def smolvlm(once):

@@ -60,6 +60,7 @@ def test_one_changed_bit_in_a_bundle_is_named(bundle, tmp_path, name):
         Pipeline(path.parent, target="cpu")
 
 
+@pytest.mark.slow
 def test_a_changed_number_in_the_manifest_warns_and_fails_verify(bundle, tmp_path):
     folder = copy_of(bundle("qwen2_vl").folder, tmp_path)
     path = folder / "manifest.json"
@@ -72,6 +73,7 @@ def test_a_changed_number_in_the_manifest_warns_and_fails_verify(bundle, tmp_pat
     assert "manifest.json is damaged" in error_of(mmexport("verify", folder, "--target", "cpu"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", [["run", "--prompt", "Say."], ["build"]])
 def test_a_bundle_without_its_manifest_is_not_taken_for_a_checkpoint(bundle, tmp_path, command):
     ((folder := copy_of(bundle("qwen2_vl").folder, tmp_path)) / "manifest.json").unlink()

@@ -89,6 +89,7 @@ def test_embeddings_that_do_not_fit_are_refused(bundle, change, message):
         pipeline.generate(ask("Say.", {"image": arrays}))
 
 
+@pytest.mark.slow
 def test_run_takes_what_encode_wrote_and_never_loads_the_tower(bundle, tmp_path):
     folder, output = copy_of(bundle("qwen2_5_vl").folder, tmp_path), tmp_path / "out.safetensors"
     video = write_video(tmp_path / "a.mkv", pan(20, (84, 56)), rate=4)
@@ -103,6 +104,7 @@ def test_run_takes_what_encode_wrote_and_never_loads_the_tower(bundle, tmp_path)
     )
 
 
+@pytest.mark.slow
 def test_the_command_writes_ming_images_states(bundle, checkpoint, tmp_path):
     folder, output = bundle("ming_image").folder, tmp_path / "out.safetensors"
     command = ["--target", "cpu", "--prompt", "A hat.", "--image", CAT]
@@ -113,6 +115,7 @@ def test_the_command_writes_ming_images_states(bundle, checkpoint, tmp_path):
     assert "writes no text: use encode" in error_of(mmexport("run", folder, *command))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -17,7 +17,7 @@ from mmexport.runtime.media.io import video
 from mmexport.runtime.runners.decoder import DecoderRunner
 from mmexport.runtime.runners.tower import TowerRunner
 from tests.helpers import source_model
-from tests.helpers.families import FAMILIES, TEXT_FAMILIES, conversations
+from tests.helpers.families import FAMILIES, TEXT_FAMILIES, conversations, quick_for_one
 from tests.helpers.media_files import write_video
 from tests.helpers.support import CAT, ROCKET, ask, pan, photo, say, speech
 
@@ -61,8 +61,8 @@ class Gate:
         return gated
 
 
-@pytest.mark.parametrize("scheme", ["fp32", "w8a8"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("scheme", ["fp32", pytest.param("w8a8", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("family", quick_for_one(FAMILIES))
 def test_every_answer_in_a_mixed_batch_equals_its_solo_answer(
     bundle, quantized, calls, family, scheme
 ):

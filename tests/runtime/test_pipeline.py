@@ -142,6 +142,7 @@ def test_a_target_that_was_asked_for_never_falls_back(bundle):
         Pipeline(bundle("qwen2_vl").folder, target="tensorrt")
 
 
+@pytest.mark.slow
 def test_running_imports_no_build_library(bundle):
     program = (
         "import sys; from mmexport import Pipeline\n"
@@ -173,6 +174,7 @@ os.wait()
 """
 
 
+@pytest.mark.slow
 def test_a_pipeline_keeps_to_its_cores_and_its_process(bundle):
     command = [sys.executable, "-c", ONE_CORE_THEN_A_FORK, bundle("qwen2_vl").folder]
     cores, refusal = subprocess.check_output(command, text=True).splitlines()

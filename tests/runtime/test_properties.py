@@ -4,6 +4,7 @@ import json
 from contextlib import suppress
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -14,6 +15,8 @@ from mmexport.runtime.inputs.prompt import position_ids
 from mmexport.runtime.media.processors.base import Span
 from mmexport.runtime.sampling.params import SamplingParams, Settings, params_from_json
 from tests.helpers.support import seeded
+
+pytestmark = pytest.mark.slow
 
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=8)
 

@@ -67,6 +67,7 @@ def make_ready(model, request, reused=0):
     request.set_ready(model.tower.encode(request.prompt.media) if is_needed else None, 0, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen2_vl", "cogvlm2"])
 def test_whatever_comes_and_goes_every_answer_is_the_sources(bundle, checkpoint, family):
     model = with_short_chunks(bundle(family))

@@ -93,6 +93,7 @@ def eva_rows(checkpoint, family, images):
     return [eva.image_rows(weights, vision, image).numpy() for image in images]
 
 
+@pytest.mark.slow
 def test_only_tower_builds_a_bundle_with_no_decoder(checkpoint, tmp_path):
     source, folder = checkpoint("qwen2_vl"), tmp_path / "tower"
     process = mmexport_here("build", source, "-o", folder, "--only", "tower", "--target", "cpu")

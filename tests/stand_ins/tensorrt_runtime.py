@@ -260,7 +260,7 @@ class RtxContext(IExecutionContext):
         kernels = self._config._cache._kernels
         kernel = sha256(repr(sorted(self._shapes.items())).encode()).hexdigest().encode()
         if self._config.dynamic_shapes_kernel_specialization_strategy == Specialization.EAGER:
-            self._device.calls["compile"] += kernel not in kernels
+            self._device.calls["eager kernel"] += kernel not in kernels
             kernels.add(kernel)
         elif kernel not in kernels:
             self._device.calls["general kernel"] += 1

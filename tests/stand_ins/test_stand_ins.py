@@ -129,12 +129,12 @@ def test_onnxruntime_names_and_signatures_are_real(name):
 def test_the_stand_in_rejects_bad_addresses(load, tensor, offset, message):
     model = load("qwen2_vl", Execution(Target.TENSORRT_RTX, "fp16", "stand-in"))
     model.decoder.prefill(model.prompt_builder(read_messages(ask("Say."))), None)
-    (leg,) = model.decoder.last_binding.segments
-    (context,) = leg.executions[0]._held
+    (segment,) = model.decoder.last_binding.segments
+    (context,) = segment.contexts[0]._held
 
     def misbind_and_run():
         context.set_tensor_address(tensor, context._addresses[tensor] + offset)
-        context.execute_async_v3(leg.backend.memory.stream)
+        context.execute_async_v3(segment.backend.memory.stream)
 
     with pytest.raises(AssertionError, match=message):
         misbind_and_run()

@@ -31,10 +31,10 @@ def check_budget(
         parts = []
         for component in changed.components:
             targets = wanted.of(component.name)
-            plans = [(t, plans[component.name, t]) for t in targets or component.built_targets]
+            own = [(t, plans[component.name, t]) for t in targets or component.built_targets]
             options = [
                 estimated_needs(changed, component, target, plan.lowering, plan.stages)
-                for target, plan in plans
+                for target, plan in own
             ]
             parts.append(max(options, key=lambda needs: sum(needs.values())))
         return total_of(parts)

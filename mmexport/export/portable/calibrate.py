@@ -95,7 +95,7 @@ class Calibration:
         self._modules = {n: Modules(self._steps[n], self._floats[n].read) for n in self._steps}
         self._calibration_set, self._held_out = self._read_samples()
         self._scratch, self._expected = (
-            TensorStore(workspace.scratch / "shelf"),
+            TensorStore(workspace.scratch / "activations"),
             TensorStore(workspace.kept / "expected"),
         )
         self._calibrator = Calibrator(

@@ -135,9 +135,9 @@ def define(checkpoint: CheckpointView) -> ModelDefinition:
     projector = UnitProjector(vision.out_hidden_size, text.hidden_size)
     counts = tuple(scale**2 for scale in conditioning.img_gen_scales)
     # The LM head, the audio routers and all of mlp/ but the queries serve other parts of the model.
-    remote_tower = ("model.lm_head.", "mlp/")
+    unused_prefixes = ("model.lm_head.", "mlp/")
     unused = (
-        n for n in checkpoint.tensor_names if n.startswith(remote_tower) or ".audio_gate." in n
+        n for n in checkpoint.tensor_names if n.startswith(unused_prefixes) or ".audio_gate." in n
     )
     return ModelDefinition(
         family=ID,

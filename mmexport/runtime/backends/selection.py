@@ -5,10 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mmexport.runtime.backends import tensorrt
-from mmexport.runtime.backends.availability import (
-    cannot_run,
-    first_usable,
-)
+from mmexport.runtime.backends.availability import cannot_run, first_usable
 from mmexport.runtime.backends.base import HOST, Backend
 from mmexport.runtime.backends.cuda_memory import CudaMemory
 from mmexport.runtime.bundle.components import Component

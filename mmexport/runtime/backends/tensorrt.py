@@ -208,28 +208,28 @@ class TensorRTContext(ExecutionContext):
             queued = self._held[0].execute_async_v3(self._memory.stream)
         self._require(queued, f"the {self._profile} run could not be queued")
         if not (self._captured and self._has_run):  # that second run is the capture itself
-            self._session.owner.count_run()
+            self._session.loaded.count_run()
         self._has_run = True
 
     def is_capturable(self) -> bool:
         with self._memory.cuda.current():
-            return self._session.owner.is_capturable(self._held[0], self._memory.stream)
+            return self._session.loaded.is_capturable(self._held[0], self._memory.stream)
 
 
 class TensorRTSession(Session):
     def __init__(
         self,
         backend: "TensorRTBackend",
-        owner: _Engine,
+        loaded: _Engine,
         scratch: _Scratch,
         profiles: Mapping[str, Profile],
         stage: Stage,
     ) -> None:
-        self.owner, self.memory, self.stage = owner, backend.memory, stage
+        self.loaded, self.memory, self.stage = loaded, backend.memory, stage
         self.require = partial(_require, backend.trt, stage)
         self._backend, self._scratch, self._profiles = backend, scratch, profiles
-        weakref.finalize(self, owner.close).atexit = False  # the driver may be gone
-        weakref.finalize(self, owner.save)  # finalisers run in reverse, so this precedes close
+        weakref.finalize(self, loaded.close).atexit = False  # the driver may be gone
+        weakref.finalize(self, loaded.save)  # finalisers run in reverse, so this precedes close
 
     def open(self, profile: str, captured: bool) -> ExecutionContext:
         return TensorRTContext(self, profile, captured)
@@ -239,7 +239,7 @@ class TensorRTSession(Session):
         # Capturing a lazy context would keep its general kernels permanently.
         eager = captured or self._backend.compiles_eagerly
         with self.memory.cuda.current():
-            context = self.owner.create(eager or has_few_shapes(self._profiles[profile]))
+            context = self.loaded.create(eager or has_few_shapes(self._profiles[profile]))
             self.require(context is not None, "no execution context could be created")
             # Engines list their layers in detail, and naming each one slows every run.
             context.nvtx_verbosity = self._backend.trt.ProfilingVerbosity.NONE
@@ -289,13 +289,13 @@ class TensorRTBackend(Backend):
             self._check_engine(engine, component, stage)
             if self._target == Target.TENSORRT_RTX:
                 kernels = DiskCacheEntry("kernels", record.digest, self._gpu.name, self._gpu.driver)
-                owner: _Engine = _RtxEngine(trt, cuda, engine, kernels)
+                loaded: _Engine = _RtxEngine(trt, cuda, engine, kernels)
             else:
-                owner = _Engine(trt, cuda, engine)
+                loaded = _Engine(trt, cuda, engine)
             scratch = self._scratch_for(engine.device_memory_size_v2)
         if record.fused_attention is False and stage.first_layer == 0:
             logger.warning("the %s's %s", component.name, unfused_note(bundle.manifest.precision))
-        return TensorRTSession(self, owner, scratch, component.profiles_of(stage), stage)
+        return TensorRTSession(self, loaded, scratch, component.profiles_of(stage), stage)
 
     def capture(self, work: Work) -> Work:
         return capture_or_run(self.memory, work)

@@ -4,11 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Literal
 
-from pydantic import (
-    Field,
-    PositiveInt,
-    field_validator,
-)
+from pydantic import Field, PositiveInt, field_validator
 
 from mmexport.runtime.bundle.contract import Record, added_later
 from mmexport.runtime.enums import Lowering, Scheme, Target

@@ -10,9 +10,7 @@ import numpy as np
 from mmexport.runtime.bundle.manifest import SamplingDefaults
 from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.runners.decoder import Prediction
-from mmexport.runtime.sampling.params import (
-    SamplingParams,
-)
+from mmexport.runtime.sampling.params import SamplingParams
 from mmexport.runtime.sampling.vocabulary import Vocabulary
 from mmexport.runtime.utils import Array
 

@@ -15,6 +15,8 @@ from mmexport.runtime.errors import MMExportError, ShortageError
 from tests.helpers import source_model
 from tests.helpers.support import ask, copy_of, overwrite_weight
 
+pytestmark = pytest.mark.slow
+
 TENSORRT, RTX = Target.TENSORRT, Target.TENSORRT_RTX
 FLAGS = "-peep:fc_h_fusion=off -peep:match_dual_gemm=off"
 

@@ -28,6 +28,8 @@ from mmexport.runtime.runners.tolerances import Verdict
 from tests.helpers.executions import RTX
 from tests.helpers.support import contents, copy_of, merge_shards
 
+pytestmark = pytest.mark.slow
+
 OPTIONS = BuildOptions([RTX], Precision.FP16, LimitOptions(64))
 WORK = ("writing", "tracing", "recording", "building")
 

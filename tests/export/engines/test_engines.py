@@ -25,6 +25,8 @@ from tests.helpers.families import FAMILIES
 from tests.helpers.kernel_lists import check_decoder, kernels_by_profile, window_copies
 from tests.helpers.support import ask, copy_of, error_of, mmexport, mmexport_here
 
+pytestmark = pytest.mark.slow
+
 RTX = Target.TENSORRT_RTX
 
 

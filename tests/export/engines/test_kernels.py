@@ -18,6 +18,8 @@ from tests.helpers.families import FAMILIES
 from tests.helpers.kernel_lists import QUANTISED, RTX, check_any, check_decoder, kernels_by_profile
 from tests.helpers.running import TOLERANCES
 
+pytestmark = pytest.mark.slow
+
 KINDS = ["fp16", "bf16", "primitive", *TOLERANCES]
 
 

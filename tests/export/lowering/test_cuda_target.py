@@ -30,6 +30,8 @@ from tests.helpers.running import (
     prompt_of,
 )
 
+pytestmark = pytest.mark.slow
+
 CUDA = Target.CUDA
 ON_GPU = SelectedBackends(CUDA, CUDA, (0,))
 

@@ -19,6 +19,8 @@ from mmexport.runtime.runners.tolerances import Verdict, ties_explain
 from tests.helpers import families
 from tests.helpers.support import CAT, ask, copy_of, overwrite_weight, photo, reseal
 
+pytestmark = pytest.mark.slow
+
 RTX = Target.TENSORRT_RTX
 
 

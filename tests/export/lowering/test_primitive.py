@@ -11,6 +11,8 @@ from tests.helpers.executions import PRECISIONS, RTX, Execution
 from tests.helpers.families import FAMILIES
 from tests.helpers.support import ask
 
+pytestmark = pytest.mark.slow
+
 FLOATS, INTEGERS, BOOL = {"FLOAT", "FLOAT16", "BFLOAT16"}, {"INT32", "INT64"}, {"BOOL"}
 # The ops that we need, with the types that the support matrix of NVIDIA's parser gives them
 # (onnx-tensorrt, docs/operators.md). It is that of release 10.1, from which 10.3 drops nothing.

@@ -17,6 +17,8 @@ from tests.helpers.executions import PRECISIONS
 from tests.helpers.families import FAMILIES
 from tests.stand_ins.driver.provider import WHEEL, Provider, captures, count, sizes
 
+pytestmark = pytest.mark.slow
+
 SHAPE_ARITHMETIC = {"Add", "Cast", "Concat", "Div", "Mul", "Reshape", "Squeeze"}
 FLASH, EFFICIENT = "flash_fwd", "attention_kernel_batched"
 FUSED = "flash_fwd_kernel", "flash_fwd_splitkv_kernel", EFFICIENT, "kernel_mha"  # the last is XQA

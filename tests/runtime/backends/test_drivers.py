@@ -17,6 +17,8 @@ from mmexport.runtime.enums import Target
 from tests import ROOT
 from tests.stand_ins import driver_library
 
+pytestmark = pytest.mark.slow
+
 GPU_TARGETS = [Target.TENSORRT, Target.TENSORRT_RTX, Target.CUDA]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 WHEEL = Path(sys.prefix, "onnxruntime-gpu", "onnxruntime")  # where `make test` puts it

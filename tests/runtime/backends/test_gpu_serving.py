@@ -23,6 +23,8 @@ from tests.helpers.support import CAT, ask, photo
 from tests.stand_ins import tensorrt_runtime
 from tests.stand_ins.cuda_runtime import Status
 
+pytestmark = pytest.mark.slow
+
 RTX = Execution(Target.TENSORRT_RTX, "fp16", "stand-in")
 # The real library, which fails to load this with or without a GPU.
 LOAD_NONSENSE = """
@@ -158,10 +160,10 @@ def test_once_prepared_no_image_waits_for_a_towers_kernels(bundle, request, tmp_
     (gpu := request.getfixturevalue("stand_in_gpu")).accept_engines_of(tiled)
     monkeypatch.setenv("TRT_CACHE_PATH", str(tmp_path))
     (pipeline := Pipeline(tiled.folder))._executor.prepare()
-    assert gpu.device.calls.pop("compile")
+    assert gpu.device.calls.pop("eager kernel")
     for size in ((400, 400), (400, 30)):
         pipeline.encode(ask("", photo(CAT, size)))
-    assert not gpu.device.calls["compile"]
+    assert not gpu.device.calls["eager kernel"]
 
 
 def test_only_small_blocks_are_kept_for_reuse(stand_in_gpu):

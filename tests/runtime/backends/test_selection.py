@@ -91,6 +91,7 @@ def test_a_named_choice_never_falls_back(built, monkeypatch, value, options, mes
         Pipeline(built.folder, **options)
 
 
+@pytest.mark.slow
 @without_gpu
 def test_an_automatic_choice_says_what_it_passed_over(built):
     process = mmexport("run", built.folder, "--prompt", "Say.", "--max-new-tokens", 1)

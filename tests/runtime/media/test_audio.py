@@ -224,6 +224,7 @@ def test_a_silent_film_has_no_audio(pipeline, tmp_path):
         pipeline.transcribe(write_video(tmp_path / "a.mkv", numbered_frames(2)))
 
 
+@pytest.mark.slow
 def test_the_command_transcribes_each_file_and_reports_cut_offs(bundle, pipeline, tmp_path):
     files = [write_audio(tmp_path / f"{n}.wav", speech(n), RATE, "pcm_f32le") for n in (6, 2)]
     command = ["run", bundle("glm_asr").folder, "--target", "cpu", "--max-new-tokens", 3]

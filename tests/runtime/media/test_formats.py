@@ -89,6 +89,7 @@ def test_resizing_on_several_threads_equals_pillows(sizes, resample):
     np.testing.assert_array_equal(resized, image.resize(sizes[2:], resample))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "codec", "options"),
     [

@@ -26,6 +26,7 @@ main()
 """
 
 
+@pytest.mark.slow
 def test_requests_past_each_limit_are_refused_within_2_gb(bundle, tmp_path):
     (tmp_path / "huge.png").write_bytes(png_of(20_000, 13_000, 8))
     (tmp_path / "large.png").write_bytes(png_of(16_320, 12_240, 8))

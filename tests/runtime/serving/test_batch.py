@@ -41,6 +41,7 @@ def run(bundle, tmp_path):
     return get
 
 
+@pytest.mark.slow
 def test_each_line_gets_its_answer_or_its_error_in_order(bundle, checkpoint, tmp_path):
     shutil.copy(CAT, tmp_path / "ché.png")
     question = ask("Describe.", "ché.png")
@@ -107,6 +108,7 @@ def test_other_results_and_other_files_are_never_overwritten(run, tmp_path):
         assert output.read_text() == content
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "message"),
     [

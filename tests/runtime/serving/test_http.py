@@ -19,6 +19,8 @@ from tests.helpers.servers import encoded, fetch, http_server, image_part, wait_
 from tests.helpers.support import CAT, ask, error_of, mmexport, pan, photo, speech
 from tests.runtime.test_executor import SCHEMA
 
+pytestmark = pytest.mark.slow
+
 KEY, PICTURE = "a key", photo(CAT, (120, 80))
 ENDLESS = {"max_tokens": 600, "extra_body": {"ignore_eos": True}}
 

@@ -20,6 +20,8 @@ from tests.helpers.support import CAT, ask, mmexport, pan, photo, speech
 from tests.runtime.serving.test_http import source_text
 from tests.stand_ins import slow_decoder
 
+pytestmark = pytest.mark.slow
+
 PICTURE = photo(CAT, (120, 80))
 TURN = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
 RAW = TURN.format("<|vision_start|><|image_pad|><|vision_end|>Describe.")

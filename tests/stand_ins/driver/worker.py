@@ -43,8 +43,8 @@ def log_probe(bundle, component, backend, report):
     runner = ComponentRunner(bundle, component, [backend])
     binding = next(run_probe(runner, load_probe(bundle.file(component.probe))))
     with CUDA.logged(report[component.name]):
-        for leg in binding.segments:
-            leg.run()
+        for segment in binding.segments:
+            segment.run()
 
 
 def run_decoder(bundle, backend, report):

@@ -8,10 +8,7 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import load, load_file, save
 
-from mmexport.runtime.bundle.preprocessing import (
-    KINDS,
-    Kind,
-)
+from mmexport.runtime.bundle.preprocessing import KINDS, Kind
 from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.media.io.sources import MediaSource, label_of, locate, unreadable
 from mmexport.runtime.utils import Array, replacing
