@@ -9,9 +9,9 @@ from pathlib import Path
 from benchmarks import llama_cpp
 from benchmarks.commands import mmexport, scratch_folder
 from benchmarks.quantization import MODEL, write_requests
+from mmexport.calibration.samples import PROMPT
 from mmexport.diagnostics.bench import Timing, bench, contender_of, speedup
 from mmexport.diagnostics.roofline import bytes_per_token
-from mmexport.export.sample_request import PROMPT
 from mmexport.runtime.bundle.folder import Bundle
 from mmexport.runtime.enums import Target
 from mmexport.runtime.executor.executor import Executor

@@ -22,7 +22,7 @@ from mmexport.runtime.inputs.messages import read_messages
 from mmexport.runtime.sampling.params import Settings
 from mmexport.runtime.serving import service
 from mmexport.runtime.serving.openai import app
-from mmexport.runtime.serving.triton.schema import ports_of
+from mmexport.runtime.serving.triton.protocol import ports_of
 from tests.helpers.families import FAMILIES
 from tests.helpers.running import on_cpu
 from tests.helpers.support import CAT, ask, copy_of, edit_json, photo

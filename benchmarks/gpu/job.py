@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from mmexport.calibration.samples import PROMPT
 from mmexport.export.options import LimitOptions
-from mmexport.export.sample_request import PROMPT
 from mmexport.runtime.bundle.contract import Record
 from mmexport.runtime.bundle.manifest import Source
 from mmexport.runtime.enums import Precision

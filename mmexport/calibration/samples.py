@@ -1,8 +1,8 @@
-"""The requests for calibration and held-out evaluation, from a folder of media or a JSONL file."""
+"""Sample requests: a user's folder or JSONL file to calibrate on, or a built-in one."""
 
 import mimetypes
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,6 +17,8 @@ from mmexport.runtime.executor.transcription import lacks_instruction
 from mmexport.runtime.inputs.json_requests import Line, read_lines
 from mmexport.runtime.inputs.messages import Messages, Turn, read_messages, single_question
 from mmexport.runtime.media.io.embeddings import Embedded
+from mmexport.runtime.media.processors.audio import sample_audio
+from mmexport.runtime.media.processors.image_ops import sample_image
 from mmexport.runtime.media.processors.registry import check_kinds
 
 HELD_OUT_SHARE, MOST_HELD_OUT = 1 / 4, 16
@@ -33,6 +35,8 @@ _OTHER_KINDS: dict[str, Kind] = {
     **dict.fromkeys((".flac", ".m4a", ".oga", ".ogg", ".opus"), "audio"),
 }
 Item = TypeVar("Item")
+
+PROMPT = "Describe this image in detail."
 
 
 @dataclass(frozen=True)
@@ -134,3 +138,17 @@ def _kind_by_name(file: Path) -> str | None:
     kind = _OTHER_KINDS.get(suffix) or mimetypes.guess_type(f"file{suffix}")[0] or ""
     kind = kind.partition("/")[0]
     return kind if kind in KINDS and suffix != ".svg" else None
+
+
+def request_or_sample(
+    specs: MediaSpecs,
+    prompt: str | None,
+    media: Sequence[Mapping[str, object]],
+    system: str | None = None,
+) -> Messages:
+    if prompt is not None:
+        return single_question(prompt, media, system)
+    if specs.audio is None:
+        return single_question(PROMPT, media or [{"image": sample_image()}], system)
+    samples = sample_audio(specs.audio.sampling_rate)
+    return single_question(specs.audio.transcribe, media or [{"audio": samples}], system)

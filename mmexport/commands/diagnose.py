@@ -64,14 +64,8 @@ def verify(
 ) -> None:
     """Replay the bundle's probes. Names the first stage that differs, and exits with 1."""
 
-    from mmexport.export.sample_request import request_or_sample
-    from mmexport.export.verify.probes import (
-        built_targets,
-        check_files,
-        check_probes,
-        report,
-        require_executable,
-    )
+    from mmexport.calibration.samples import request_or_sample
+    from mmexport.export.verify import probes
     from mmexport.runtime.bundle.folder import Bundle
     from mmexport.runtime.bundle.manifest import Source
     from mmexport.runtime.inputs.messages import read_messages
@@ -79,9 +73,9 @@ def verify(
 
     opened = Bundle.open(bundle)
     opened = opened.on_devices(parse_devices(devices) or opened.manifest.devices)
-    targets = built_targets(opened, target)
-    check_files(opened)
-    checks = check_probes(opened, targets)
+    targets = probes.built_targets(opened, target)
+    probes.check_files(opened)
+    checks = probes.check_probes(opened, targets)
     if against is not None:
         media = MediaOptions(images, audio=audio).parts
         turns = read_messages(request_or_sample(opened.manifest.media, prompt, media, system))
@@ -91,11 +85,11 @@ def verify(
         checks = chain(checks, compare(opened, source, turns, max_new_tokens, targets))
     elif prompt or images or audio or system or revision or lora:
         raise MMExportError("a request, --revision and --lora need --against MODEL")
-    report(checks, save_inputs)
+    probes.report(checks, save_inputs)
     if opened.manifest_has_changed:  # last, since a stage that differs says more
         raise MMExportError(opened.manifest_complaint)
     if target is not None:
-        require_executable(opened, target)
+        probes.require_executable(opened, target)
 
 
 def inspect(bundle: BundlePath) -> None:
@@ -125,8 +119,8 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     """Time each stage, and compare with a baseline and with what this machine can do."""
+    from mmexport.calibration.samples import request_or_sample
     from mmexport.diagnostics.bench import bench, report_lines
-    from mmexport.export.sample_request import request_or_sample
     from mmexport.runtime.bundle.folder import Bundle
     from mmexport.runtime.bundle.manifest import Source
 
@@ -143,8 +137,8 @@ def bench(
         opened.manifest.media, prompt, MediaOptions(images, videos, audio).parts
     )
     options = load_options(target, tower_backend, decoder_backend, devices)
-    report = bench(opened, options, messages, max_new_tokens, runs, source, progress)
-    print(json.dumps(report) if as_json else "\n".join(report_lines(report)))
+    probes.report = bench(opened, options, messages, max_new_tokens, runs, source, progress)
+    print(json.dumps(probes.report) if as_json else "\n".join(report_lines(probes.report)))
 
 
 def doctor() -> None:

@@ -9,12 +9,7 @@ from importlib.util import find_spec
 
 from mmexport import __version__
 from mmexport.export.plan.targets import builder_version, unbuildable_reason
-from mmexport.runtime.backends import extras
-from mmexport.runtime.backends.availability import (
-    hopeless_reason,
-    missing_library_reason,
-    unusable_reason,
-)
+from mmexport.runtime.backends import availability, extras
 from mmexport.runtime.backends.cuda import missing_gpu_reason
 from mmexport.runtime.disk_cache import engine_cache_root
 from mmexport.runtime.enums import Target
@@ -59,16 +54,20 @@ def _gpus() -> Iterator[str]:
     for device, gpu in enumerate(gpus):
         driver = extras.driver_text(gpu)
         yield f"{device}: {gpu.name}, SM{gpu.capability}, with a driver for {driver}"
-    possible = [t for t in Target if t != Target.CPU and not hopeless_reason(t, gpus[0])]
+    possible = [
+        t for t in Target if t != Target.CPU and not availability.hopeless_reason(t, gpus[0])
+    ]
     fitting = [extras.fitting_extra(target, gpus[0]) for target in possible]
     yield f"extras that fit GPU 0: {', '.join(fitting) or 'none'}"
 
 
 def _backends() -> Iterator[str]:
     for target in Target:
-        has_builder = target.has_engines and not missing_library_reason(target)
+        has_builder = target.has_engines and not availability.missing_library_reason(target)
         name = f"{target} {builder_version(target)}" if has_builder else str(target)
-        state = f"cannot run: {reason}" if (reason := unusable_reason(target)) else "runs"
+        state = (
+            f"cannot run: {reason}" if (reason := availability.unusable_reason(target)) else "runs"
+        )
         if has_builder and (obstacle := unbuildable_reason(target)) != (reason or ""):
             state += f"; cannot build engines: {obstacle}" if obstacle else "; builds engines"
         yield f"{name}: {state}"

@@ -6,6 +6,7 @@ On a CPU, starting a node costs a small model as much as the node's work.
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from mmexport.export.lowering import ort_quantized
 from mmexport.export.lowering.editing import (
     Editor,
     cache_heads_and_dim,
@@ -14,11 +15,6 @@ from mmexport.export.lowering.editing import (
     producer_of,
 )
 from mmexport.export.lowering.ort_moe import fuse_experts
-from mmexport.export.lowering.ort_quantized import (
-    fuse_integer_matmuls,
-    restore_only_rows_in_use,
-    round_small_matmuls_in_kernels,
-)
 from mmexport.runtime.bundle.components import Component
 from mmexport.runtime.enums import Precision
 
@@ -28,10 +24,10 @@ _SKIP_NORM = "com.microsoft::SkipSimplifiedLayerNormalization"
 
 def lower_for_cpu(model: ir.Model, component: Component, precision: Precision) -> None:
     fuse_experts(model)
-    restore_only_rows_in_use(model)
+    ort_quantized.restore_only_rows_in_use(model)
     if component.cache_ports:
-        round_small_matmuls_in_kernels(model)
-    fuse_integer_matmuls(model)
+        ort_quantized.round_small_matmuls_in_kernels(model)
+    ort_quantized.fuse_integer_matmuls(model)
     if component.export.quantization:
         common.RemoveUnusedNodesPass()(model)
     fuse_attention(model)
@@ -65,19 +61,17 @@ def fuse_cached_attention(model: ir.Model) -> None:
     lengths: list[ir.Value] = []
     for node in nodes_of(model, "CachedAttention"):
         edit = Editor(node)
-        *tensors, _ = inputs_of(node)
         if not lengths:  # the same for every layer
             totals = edit.total_lengths(node)
             last_rows = edit("Sub", totals, edit.constant(1, ir.DataType.INT32))
             lengths = [last_rows, edit("ReduceMax", totals, keepdims=0)]
-        outputs = edit.add(
-            "com.microsoft::GroupQueryAttention",
-            [*tensors, *lengths],
-            outputs=3,
-            num_heads=node.attributes.get_int("num_heads"),
-            kv_num_heads=cache_heads_and_dim(tensors[-1])[0],
-        )
-        edit.replace(outputs)
+        replace_with_grouped(edit, node, lengths)
+
+
+def replace_with_grouped(edit: Editor, node: ir.Node, lengths: list[ir.Value]) -> None:
+    *tensors, _ = inputs_of(node)
+    heads, kv_heads = node.attributes.get_int("num_heads"), cache_heads_and_dim(tensors[-1])[0]
+    edit.replace(edit.add(_GROUPED, tensors + lengths, 3, num_heads=heads, kv_num_heads=kv_heads))
 
 
 def fold_factors_into_norms(model: ir.Model) -> None:

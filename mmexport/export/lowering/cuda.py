@@ -9,7 +9,8 @@ import math
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from mmexport.export.lowering.cpu import fold_factors_into_norms
+from mmexport.export.lowering import ort_quantized
+from mmexport.export.lowering.cpu import fold_factors_into_norms, replace_with_grouped
 from mmexport.export.lowering.editing import (
     Editor,
     add_cache_rows,
@@ -19,11 +20,6 @@ from mmexport.export.lowering.editing import (
     nodes_of,
 )
 from mmexport.export.lowering.ort_moe import fuse_routed_experts
-from mmexport.export.lowering.ort_quantized import (
-    drop_input_rounding,
-    pack_matmuls,
-    restore_only_rows_in_use,
-)
 from mmexport.runtime.backends.compatibility import decode_batch
 from mmexport.runtime.bundle.components import Component
 from mmexport.runtime.enums import Precision
@@ -39,9 +35,9 @@ _MASKED = {FLOAT16: -65504, FLOAT: -1e30}
 
 def lower_for_cuda(model: ir.Model, component: Component, precision: Precision) -> None:
     fuse_routed_experts(model)
-    drop_input_rounding(model, below=math.inf)
-    pack_matmuls(model, decode_batch(component))
-    restore_only_rows_in_use(model)
+    ort_quantized.drop_input_rounding(model, below=math.inf)
+    ort_quantized.pack_matmuls(model, decode_batch(component))
+    ort_quantized.restore_only_rows_in_use(model)
     if component.export.quantization:
         common.RemoveUnusedNodesPass()(model)
     fold_factors_into_norms(model)
@@ -99,21 +95,13 @@ def group_over_window(model: ir.Model) -> None:
     lengths: list[ir.Value] = []
     for node in nodes_of(model, "CachedAttention"):
         edit = Editor(node)
-        *tensors, past_lengths = inputs_of(node)
         if not lengths:  # the same for every layer
-            window = add_cache_rows(model)
-            new_rows = _new_rows(edit, window, tensors[0])
+            window, (query, *_, past_lengths) = add_cache_rows(model), inputs_of(node)
+            new_rows = _new_rows(edit, window, query)
             last = edit("Gather", new_rows, edit.constant([-1]))
             total = edit("Cast", edit("Shape", window), to=ir.DataType.INT32)
             lengths = [edit("Add", past_lengths, last), total]
-        outputs = edit.add(
-            "com.microsoft::GroupQueryAttention",
-            [*tensors, *lengths],
-            outputs=3,
-            num_heads=node.attributes.get_int("num_heads"),
-            kv_num_heads=cache_heads_and_dim(tensors[-1])[0],
-        )
-        edit.replace(outputs)
+        replace_with_grouped(edit, node, lengths)
 
 
 def attend_to_window(model: ir.Model) -> None:

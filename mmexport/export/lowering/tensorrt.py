@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from mmexport.export.lowering import primitive
 from mmexport.export.lowering.editing import (
     Editor,
     add_cache_rows,
@@ -16,12 +17,6 @@ from mmexport.export.lowering.editing import (
     inputs_of,
     nodes_of,
     producer_of,
-)
-from mmexport.export.lowering.primitive import (
-    expand_attention,
-    expand_norms,
-    expand_rotations,
-    read_cache_only,
 )
 from mmexport.export.lowering.tensorrt_moe import compute_all_experts, compute_chosen_or_all_experts
 from mmexport.export.lowering.weights import StoredQuantized, array_of, derived, halves_of, seen_as
@@ -109,10 +104,10 @@ def _check_scores(component: Component, precision: Precision) -> None:
 
 
 def _to_primitives(model: ir.Model, head_dim: int, dtype: ir.DataType) -> None:
-    expand_norms(model)
-    expand_rotations(model, head_dim)
-    expand_attention(model, head_dim, dtype)
-    read_cache_only(model, dtype)
+    primitive.expand_norms(model)
+    primitive.expand_rotations(model, head_dim)
+    primitive.expand_attention(model, head_dim, dtype)
+    primitive.read_cache_only(model, dtype)
     model.opset_imports[""], model.ir_version = PRIMITIVE_OPSET, PRIMITIVE_IR_VERSION
     if nodes_of(model, "DequantizeLinear"):
         model.opset_imports[""], model.ir_version = BLOCKS_OPSET, BLOCKS_IR_VERSION

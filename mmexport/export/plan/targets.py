@@ -7,13 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from mmexport.export.options import BuildOptions
-from mmexport.runtime.backends import cuda
-from mmexport.runtime.backends.availability import (
-    cannot_run,
-    first_usable,
-    missing_library_reason,
-    unusable_reason,
-)
+from mmexport.runtime.backends import availability, cuda
 from mmexport.runtime.backends.compatibility import (
     check_buildable,
     cuda_unbuildable_reason,
@@ -74,13 +68,13 @@ def with_defaults(named: BuildTargets, options: BuildOptions) -> BuildTargets:
 def unbuildable_reason(target: Target, device: int = 0) -> str | None:
     if not target.has_engines:
         return None
-    if reason := missing_library_reason(target):
+    if reason := availability.missing_library_reason(target):
         return reason
     if target == Target.TENSORRT_RTX:  # it builds without a GPU
         return None
     if version_numbers(version := builder_version(target)) < OLDEST_TENSORRT:
         return f"TensorRT {version} is installed, and 10.3 or later is needed"
-    return unusable_reason(target, device)
+    return availability.unusable_reason(target, device)
 
 
 def builder_version(target: Target) -> str:
@@ -132,7 +126,7 @@ def check_devices(wanted: BuildTargets, devices: Sequence[int], engines: bool) -
     """Refuse GPUs of different kinds for engines that will be built and run here."""
     for target in wanted.all:
         is_run = target != Target.CPU and (engines or not target.has_engines)
-        if not is_run or unusable_reason(target, devices[0]):
+        if not is_run or availability.unusable_reason(target, devices[0]):
             continue
         kinds = dict.fromkeys(gpu_kind(target, cuda.find_gpu(device)) for device in devices)
         if target.has_engines and len(kinds) > 1:
@@ -157,7 +151,10 @@ def check_engine_schemes(
     schemes: Mapping[str, Scheme], wanted: BuildTargets, options: BuildOptions
 ) -> None:
     for name, scheme in schemes.items() if options.engines else ():
-        if any(t.has_engines and not unusable_reason(t, options.device) for t in wanted.of(name)):
+        if any(
+            t.has_engines and not availability.unusable_reason(t, options.device)
+            for t in wanted.of(name)
+        ):
             check_buildable(scheme, cuda.find_gpu(options.device))
 
 
@@ -175,7 +172,7 @@ def check_cuda(manifest: Manifest, schemes: Mapping[str, Scheme], wanted: BuildT
 
 def _cuda_version(device: int) -> str | None:
     """ONNX Runtime's version, or None if the cuda target cannot run here."""
-    if unusable_reason(Target.CUDA, device):
+    if availability.unusable_reason(Target.CUDA, device):
         return None
     return str(importlib.import_module("onnxruntime").__version__)
 
@@ -194,4 +191,4 @@ def _tensorrt_target(options: BuildOptions) -> Target:
 
 def _default_target(device: int) -> Target:
     buildable = [target for target in Target if not unbuildable_reason(target, device)]
-    return first_usable(buildable, partial(cannot_run, device=device))[0]
+    return availability.first_usable(buildable, partial(availability.cannot_run, device=device))[0]

@@ -13,7 +13,7 @@ from mmexport.calibration.calibrator import Calibrator
 from mmexport.calibration.evaluate import ANSWER_TOKENS, batch_that_fits, measure
 from mmexport.calibration.layerwise import TensorStore
 from mmexport.calibration.quantizer import Quantizer
-from mmexport.calibration.samples import Sample, hold_out, read_samples
+from mmexport.calibration.samples import Sample, hold_out, read_samples, request_or_sample
 from mmexport.export.options import LimitOptions, Progress, QuantizationOptions
 from mmexport.export.plan.limits import with_images_within, with_limits
 from mmexport.export.portable.source_model import SourceModel
@@ -24,7 +24,6 @@ from mmexport.export.portable.weights import (
     write_quantized,
     write_restored,
 )
-from mmexport.export.sample_request import request_or_sample
 from mmexport.export.verify.probes import executable_target
 from mmexport.export.workspace import Workspace
 from mmexport.graphs.blocks import Step, weights_of

@@ -21,16 +21,8 @@ from mmexport.runtime.bundle.preprocessing import RotaryAngles
 from mmexport.runtime.enums import Precision
 from mmexport.runtime.errors import non_finite_error
 from mmexport.runtime.media.processors.registry import Processors
+from mmexport.runtime.runners import probe
 from mmexport.runtime.runners.component import ComponentRunner
-from mmexport.runtime.runners.probe import (
-    ProbeCall,
-    load_probe,
-    output_errors,
-    outputs_of,
-    run_probe,
-    save_probe,
-    state_errors,
-)
 from mmexport.runtime.utils import Array
 
 # (cached tokens, new tokens). Kernels treat a first chunk, a later one and one token differently.
@@ -40,7 +32,9 @@ _ROUTED_CHUNKS = ((0, 5), (5, 4), (0, 8))
 _MEDIA_ROWS = 3
 
 
-def decoder_calls(manifest: Manifest, component: Component, tower_rows: Array) -> list[ProbeCall]:
+def decoder_calls(
+    manifest: Manifest, component: Component, tower_rows: Array
+) -> list[probe.ProbeCall]:
     """A decoder's probe inputs. They use real tower embeddings, which have the expected scale."""
     random = np.random.default_rng(0)
     angles, ports = RotaryAngles(manifest.positions.rotary), component.ports
@@ -70,37 +64,43 @@ def decoder_calls(manifest: Manifest, component: Component, tower_rows: Array) -
             "past_lengths": np.array([past], np.int32),
             "penalties": random.choice(np.array([1, 1.5], np.float32), (1, vocabulary)),
         }
-        calls.append(ProbeCall(profile, {name: inputs[name] for name in inputs if name in ports}))
+        calls.append(
+            probe.ProbeCall(profile, {name: inputs[name] for name in inputs if name in ports})
+        )
     return calls
 
 
 def record_probe(
     bundle: Bundle, component: Component, modules: Modules, folder: Path
-) -> list[ProbeCall]:
+) -> list[probe.ProbeCall]:
     """Compute a component's probe in fp32, and write it into `folder`.
 
     For a decoder, `bundle` must already hold the tower's probe.
     """
     manifest = bundle.manifest
     if component.name == manifest.tower.name:
-        calls = [ProbeCall(ENCODE, *Processors(manifest.ceilings.media).tower.probe_inputs())]
+        calls = [probe.ProbeCall(ENCODE, *Processors(manifest.ceilings.media).tower.probe_inputs())]
     else:
-        tower_rows = load_probe(bundle.file(manifest.tower.probe))[0].arrays["media_rows"][0]
+        tower_rows = probe.load_probe(bundle.file(manifest.tower.probe))[0].arrays["media_rows"][0]
         calls = decoder_calls(manifest, component, tower_rows)
     exact = TorchBackend({component.name: modules}, Precision.FP32)
     runner = ComponentRunner(bundle, component, [exact])
     calls = [
-        replace(call, arrays=call.arrays | outputs_of(runner, binding), between=dict(exact.between))
-        for call, binding in zip(calls, run_probe(runner, calls), strict=True)
+        replace(
+            call,
+            arrays=call.arrays | probe.outputs_of(runner, binding),
+            between=dict(exact.between),
+        )
+        for call, binding in zip(calls, probe.run_probe(runner, calls), strict=True)
     ]
-    save_probe(folder / component.probe, calls)
+    probe.save_probe(folder / component.probe, calls)
     return calls
 
 
 def rounding_error(
     bundle: Bundle,
     component: Component,
-    calls: list[ProbeCall],
+    calls: list[probe.ProbeCall],
     modules: Modules,
     precision: Precision,
 ) -> float:
@@ -108,14 +108,16 @@ def rounding_error(
     runner = ComponentRunner(
         bundle, component, [TorchBackend({component.name: modules}, precision)]
     )
-    played = [outputs_of(runner, binding) for binding in run_probe(runner, calls)]
+    played = [probe.outputs_of(runner, binding) for binding in probe.run_probe(runner, calls)]
     worst = max(
-        max(output_errors(outputs, call.arrays).values())
+        max(probe.output_errors(outputs, call.arrays).values())
         for call, outputs in zip(calls, played, strict=True)
     )
     if not np.isfinite(worst):  # ONNX Runtime's CPU provider would hide this
         raise non_finite_error(runner.component.name)
     # With routed experts, the worst token's error comes from another expert, not from rounding.
     return (
-        float(np.median(state_errors(played, calls))) if ROUTING_MARGIN in runner.ports else worst
+        float(np.median(probe.state_errors(played, calls)))
+        if ROUTING_MARGIN in runner.ports
+        else worst
     )

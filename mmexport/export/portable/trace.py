@@ -13,7 +13,7 @@ import torch
 from onnx_ir.passes import common
 
 from mmexport.export.lowering.editing import OWN_DOMAIN
-from mmexport.export.portable.qdq import insert_qdq
+from mmexport.export.portable.weights import insert_qdq
 from mmexport.graphs.blocks import Block, Step, weights_of
 from mmexport.graphs.torch_backend import torch_dtype
 from mmexport.runtime.bundle.components import Component, Port

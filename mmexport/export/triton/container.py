@@ -9,7 +9,7 @@ from pathlib import Path
 from mmexport.export.options import Progress
 from mmexport.runtime.backends.extras import extra_for
 from mmexport.runtime.enums import Target
-from mmexport.runtime.serving.triton.schema import Contents
+from mmexport.runtime.serving.triton.protocol import Contents
 from mmexport.runtime.utils import replacing, version_numbers
 
 # The container release that has each version of TensorRT.

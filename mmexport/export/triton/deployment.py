@@ -14,7 +14,7 @@ from mmexport.runtime.bundle.manifest import Manifest
 from mmexport.runtime.enums import Target
 from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.options import LoadOptions
-from mmexport.runtime.serving.triton.schema import Contents, TritonPort, ports_of
+from mmexport.runtime.serving.triton.protocol import Contents, TritonPort, ports_of
 
 _NATIVE = (Target.TENSORRT, Target.CUDA, Target.CPU)
 

@@ -22,7 +22,7 @@ from mmexport.export.workspace import check_disk, flush, locked
 from mmexport.runtime.bundle.folder import MANIFEST_FILE, TOKENIZER_FILE, Bundle, is_bundle
 from mmexport.runtime.enums import Target
 from mmexport.runtime.errors import MMExportError
-from mmexport.runtime.serving.triton.schema import BUNDLE, CONTENTS_FILE, TOWER_SUFFIX, Contents
+from mmexport.runtime.serving.triton.protocol import BUNDLE, CONTENTS_FILE, TOWER_SUFFIX, Contents
 
 CONFIG_FILE = "config.pbtxt"  # each version also keeps its own, for going back to it
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}")

@@ -12,6 +12,7 @@ from typing import Any
 
 import onnxruntime as ort
 
+from mmexport.runtime.backends import compatibility
 from mmexport.runtime.backends.base import (
     HOST,
     Backend,
@@ -20,13 +21,6 @@ from mmexport.runtime.backends.base import (
     Session,
     Tensor,
     Work,
-)
-from mmexport.runtime.backends.compatibility import (
-    cuda_slow_reasons,
-    cuda_unloadable_reason,
-    decode_batch,
-    needs_cutlass,
-    stays_on_device,
 )
 from mmexport.runtime.backends.cuda_memory import CudaMemory, capture_or_run
 from mmexport.runtime.bundle.components import Component, Port, Stage, largest_sizes
@@ -73,9 +67,11 @@ class CudaProvider:
     def check(self, bundle: Bundle, component: Component, stage: Stage) -> None:
         """Raise if the stage cannot run here, and warn once if its component will be slow."""
         here = component, stage, bundle.manifest.precision, self.gpu, ort.__version__
-        if reason := cuda_unloadable_reason(*here):
+        if reason := compatibility.cuda_unloadable_reason(*here):
             raise MMExportError(f"the {component.name} cannot run on cuda here, because {reason}")
-        reasons = "; ".join(cuda_slow_reasons(*here, bundle.rebuild_command(Target.CUDA)))
+        reasons = "; ".join(
+            compatibility.cuda_slow_reasons(*here, bundle.rebuild_command(Target.CUDA))
+        )
         if reasons and stage.first_layer == 0 and component not in bundle.manifest.decoders[1:]:
             logger.warning("the %s will be slow on cuda: %s", component.name, reasons)
 
@@ -98,11 +94,11 @@ class CudaProvider:
         options.enable_mem_pattern = False
         # Keep the weights out of the arena, which grows by powers of two.
         options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
-        if needs_cutlass(component):
+        if compatibility.needs_cutlass(component):
             options.add_session_config_entry("ep.cuda.fpa_intb_gemm", "1")
             # Tune CUTLASS's kernels for these row counts while loading, not during a request.
             most = largest_sizes(next(iter(component.profiles.values())))["sequence"]
-            rows = range((max(most, decode_batch(component)) - 1).bit_length() + 1)
+            rows = range((max(most, compatibility.decode_batch(component)) - 1).bit_length() + 1)
             counts = ",".join(str(1 << power) for power in rows)
             options.add_session_config_entry("ep.cuda.fpa_intb_profile_m", counts)
 
@@ -113,7 +109,7 @@ class CudaProvider:
         safe because the addresses hold nothing between runs, all runs are on one stream, and the
         arena never gives memory back.
         """
-        if not stays_on_device(stage, ort.__version__):
+        if not compatibility.stays_on_device(stage, ort.__version__):
             return RunMode(waits_first=True)
         options = ort.RunOptions()
         if captured:  # other runs end by waiting, which frees the host buffers that they staged

@@ -11,13 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from mmexport.runtime.backends import compatibility
 from mmexport.runtime.backends.base import Backend, ExecutionContext, Session, Tensor, Work
-from mmexport.runtime.backends.compatibility import (
-    FAULTY_FUSIONS,
-    check_fit,
-    check_scheme,
-    unfused_note,
-)
 from mmexport.runtime.backends.cuda import Cuda
 from mmexport.runtime.backends.cuda_memory import CudaMemory, capture_or_run
 from mmexport.runtime.bundle.components import Component, Profile, Stage, has_few_shapes
@@ -255,7 +250,9 @@ class TensorRTSession(Session):
 
 class TensorRTBackend(Backend):
     memory: CudaMemory
-    remedy = f"try a build with __LUNOWUD='{FAULTY_FUSIONS}', which turns off two fusions"
+    remedy = (
+        f"try a build with __LUNOWUD='{compatibility.FAULTY_FUSIONS}', which turns off two fusions"
+    )
 
     def __init__(self, target: Target, memory: CudaMemory) -> None:
         self._target = target
@@ -271,8 +268,8 @@ class TensorRTBackend(Backend):
     def load(self, bundle: Bundle, component: Component, stage: Stage) -> Session:
         trt, record, cuda = self.trt, stage.engine, self.memory.cuda
         assert record is not None
-        check_scheme(component.scheme, self._gpu)
-        check_fit(bundle, self._target, record, trt.__version__, self._gpu)
+        compatibility.check_scheme(component.scheme, self._gpu)
+        compatibility.check_fit(bundle, self._target, record, trt.__version__, self._gpu)
         with cuda.current():
             # Mapped, since a copy would count twice where host and GPU share their memory.
             with (
@@ -294,7 +291,9 @@ class TensorRTBackend(Backend):
                 loaded = _Engine(trt, cuda, engine)
             scratch = self._scratch_for(engine.device_memory_size_v2)
         if record.fused_attention is False and stage.first_layer == 0:
-            logger.warning("the %s's %s", component.name, unfused_note(bundle.manifest.precision))
+            logger.warning(
+                "the %s's %s", component.name, compatibility.unfused_note(bundle.manifest.precision)
+            )
         return TensorRTSession(self, loaded, scratch, component.profiles_of(stage), stage)
 
     def capture(self, work: Work) -> Work:

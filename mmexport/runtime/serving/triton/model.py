@@ -28,8 +28,14 @@ from mmexport.runtime.serving.service import (
     outcome_of,
 )
 from mmexport.runtime.serving.triton.native_tower import NativeTower
-from mmexport.runtime.serving.triton.protocol import Arrays, answer
-from mmexport.runtime.serving.triton.schema import BUNDLE, CONTENTS_FILE, TOWER_SUFFIX, Contents
+from mmexport.runtime.serving.triton.protocol import (
+    BUNDLE,
+    CONTENTS_FILE,
+    TOWER_SUFFIX,
+    Arrays,
+    Contents,
+    answer,
+)
 
 WATCH_SECONDS = 0.02  # the polling interval: Triton must be asked whether a request was cancelled
 _CODES = {"invalid": "INVALID_ARG", "rejected": "UNAVAILABLE", "cancelled": "CANCELLED"}
