@@ -1,4 +1,4 @@
-"""SmolVLM-256M under the engine loop: decoding in a batch, and a follow-up question."""
+"""SmolVLM-256M under the executor: decoding in a batch, and a follow-up question."""
 
 import argparse
 import statistics

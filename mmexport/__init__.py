@@ -7,6 +7,7 @@ from mmexport.runtime.errors import MMExportError, QueueFullError
 
 if TYPE_CHECKING:
     from mmexport.runtime.pipeline import Pipeline
+    from mmexport.runtime.result import Logprob, Result, Segment
     from mmexport.runtime.tower import Tower, TowerOutput
 
 __all__ = [

@@ -70,6 +70,8 @@ def schema_paths(node, definitions, path=""):
         yield f"{path} = {' '.join(values)}"
     for name, inner in node.get("properties", {}).items():
         yield (own := f"{path}.{name}".removeprefix("."))
+        if name in node.get("required", []):
+            yield f"{own} is required"
         yield from schema_paths(inner, definitions, own)
     for inner in node.get("anyOf", []) + node.get("oneOf", []):
         yield from schema_paths(inner, definitions, path)
@@ -97,7 +99,14 @@ def recorded(name):
 def test_every_key_of_format_1_is_still_read():
     """Also those that the released bundle lacks."""
     schema = Manifest.model_json_schema()
-    assert recorded("format-1.txt") <= set(schema_paths(schema, schema["$defs"]))
+    now, released = set(schema_paths(schema, schema["$defs"])), recorded("format-1.txt")
+    assert all(line.endswith(" is required") for line in released - now)
+    # 0.1 always wrote these two.
+    required = {line for line in now - released if line.endswith(" is required")}
+    added = {line for line in required if line.removesuffix(" is required") in released}
+    assert added == {"digests is required", "file_sizes is required"}
+    for path in (line.removesuffix(" is required") for line in required - added):
+        assert path.rpartition(".")[0] not in {"", *released}, "no released bundle has it"
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -137,8 +137,8 @@ def bench(
         opened.manifest.media, prompt, MediaOptions(images, videos, audio).parts
     )
     options = load_options(target, tower_backend, decoder_backend, devices)
-    probes.report = bench(opened, options, messages, max_new_tokens, runs, source, progress)
-    print(json.dumps(probes.report) if as_json else "\n".join(report_lines(probes.report)))
+    report = bench(opened, options, messages, max_new_tokens, runs, source, progress)
+    print(json.dumps(report) if as_json else "\n".join(report_lines(report)))
 
 
 def doctor() -> None:

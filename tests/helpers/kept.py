@@ -8,7 +8,7 @@ from filelock import FileLock
 
 from tests import ROOT
 
-_RUNTIME = ("bundle", "backends", "media", "inputs", "runners", "utils.py", "__init__.py")
+_RUNTIME = ("bundle", "backends", "media", "inputs", "runners", "executor", "*.py")
 _TRACES = ("mmexport/graphs", "mmexport/export/portable/trace.py")
 _CHECKPOINTS = ("tests/helpers", "tests/references/[!t]*.py", "tests/stand_ins/driver")
 _BUILDS = ("mmexport/calibration", "mmexport/export", "tests/conftest.py")
@@ -18,7 +18,7 @@ DEPENDENCIES = {
     "checkpoints": (_CHECKPOINTS, ("torch", "transformers", "tokenizers")),
     "bundles": (
         (*_TRACES, *_CHECKPOINTS, *_BUILDS, *(f"mmexport/runtime/{each}" for each in _RUNTIME)),
-        ("torch", "transformers", "tokenizers", "onnxscript", "onnx-ir", "tensorrt-rtx"),
+        ("torch", "transformers", "onnxscript", "onnx-ir", "onnxruntime", "tensorrt-rtx"),
     ),
 }
 

@@ -1,4 +1,4 @@
-"""The engine loop: batching, its caches, its queue, and what a request can ask of it."""
+"""The executor: batching, its caches, its queue, and what a request can ask of it."""
 
 import gc
 import json
