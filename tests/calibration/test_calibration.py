@@ -96,7 +96,7 @@ def test_smoothing_moves_an_outlying_channel_into_the_weights():
     rows, weight = torch.randn(600, 64), torch.randn(64, 32)
     rows[:, 3] *= 200
     weight[3] /= 200
-    seen = MatrixStatistics(64, rows.device, with_moments=True)
+    seen = MatrixStatistics(64, rows.device, with_hessian=True)
     seen.add(rows)
     smooth = smoothquant.int8_input(weight, seen, FP32)
     plain = InputRounding("int8", torch.tensor(1 / 127))

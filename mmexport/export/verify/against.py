@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
@@ -117,9 +116,7 @@ def check_graphs(
     tolerance = tolerance_of(model.tower.runner, *([model.decoder.runner] if prompt else []))
     if model.manifest.is_quantized:  # it differs by design: see the quality report
         tolerance = GREATEST_TOLERANCE
-    encoded = model.tower.encode(
-        media, encode_item=partial(model.tower.encode_item, require_finite=False)
-    )
+    encoded = model.tower.encode(media, require_finite=False)
     if encoded is None:
         yield Check("tower rows", Verdict.NOT_EXECUTED, "the request has no media")
     else:

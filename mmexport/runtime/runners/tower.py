@@ -1,7 +1,7 @@
 """Runs the tower. Its embeddings stay on the device, where the decoder reads them."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from mmexport.runtime.backends.base import HOST, Backend, Tensor
@@ -55,6 +55,7 @@ class TowerRunner:
         unread: int = 0,
         call: Call = _call_here,
         encode_item: Callable[[PlannedMedia, Tensor], None] | None = None,
+        require_finite: bool = True,
     ) -> Tensor | None:
         """The embeddings of all media in order, skipping items within the first `unread` tokens.
 
@@ -65,6 +66,7 @@ class TowerRunner:
         if unread >= sum(item.tokens for item in media):
             return None
         self._check_sizes(media)
+        encode_item = encode_item or partial(self.encode_item, require_finite=require_finite)
         rows: Tensor = call(self.new_rows, media)
         end = 0
         for item in media:
@@ -72,7 +74,7 @@ class TowerRunner:
             if end > unread and isinstance(item, Precomputed):
                 call(own.fill, item.rows)
             elif end > unread:
-                (encode_item or self.encode_item)(item, own)
+                encode_item(item, own)
         return rows
 
     def encode_item(
