@@ -35,7 +35,7 @@ def cell_of(bundle, component):
     smaller = {each: quartered(profile, image) for each, profile in component.profiles.items()}
     engines = []
     for each in (component.model_copy(update={"profiles": smaller}), component):
-        (stage,) = lower_stages(bundle, each, RTX, StagePlan.behind(component, RTX))
+        (stage,) = lower_stages(bundle, each, RTX, StagePlan.from_stages(component, RTX))
         engines.append(EngineJob(bundle, RTX, each, stage).build())
     nodes = ir.load(bundle.folder / stage.graph).graph
     matmuls = sum(n.op_type == "MatMul" and n.name.startswith("layers.0/") for n in nodes)
