@@ -80,6 +80,7 @@ def test_a_checkpoint_that_transformers_would_fill_at_random_is_no_reference(
         Reference(Source(model=str(checkpoint(family))), bundle(family).manifest)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "precision"), [("ming_image", "bf16"), ("cogvlm2", "fp16")])
 def test_a_graph_that_is_checked_in_parts_is_held_to_its_probe(
     bundle, tmp_path, monkeypatch, family, precision

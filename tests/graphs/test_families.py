@@ -232,6 +232,7 @@ def glm_vocabulary(checkpoint, tmp_path_factory):
     return template_of(folder), theirs
 
 
+@pytest.mark.slow
 def test_glm4vs_published_example(glm_vocabulary):
     turns = read_messages(ask("Describe this image.", CAT))
     ids = glm_vocabulary[0].encode(turns, lambda _, t: f"<|begin_of_image|>{t}<|end_of_image|>")
