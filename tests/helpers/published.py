@@ -157,6 +157,8 @@ def smolvlm_256m(folder, layers, save):
 
 def _eva_family(module, depth_key, folder, layers, save):
     config = module.PUBLISHED
+    if module is cogvlm2:  # or its image token would be 128,002, which our small tokenizer lacks
+        config = config | {"vocab_size": 128_000}
     if layers:
         vision = config["vision_config"] | {"num_hidden_layers": layers}
         config = config | {depth_key: layers, "vision_config": vision}
