@@ -39,6 +39,8 @@ from tests.references import eva
 from tests.references.layers import read_weights, under
 from tests.stand_ins.cuda_runtime import Kind
 
+pytestmark = pytest.mark.slow
+
 ON_RTX = Execution(RTX, "fp16", "stand-in")
 EVAROOTS = {"glm4v": "transformer.vision.", "cogvlm2": "model.vision."}
 
@@ -93,7 +95,6 @@ def eva_rows(checkpoint, family, images):
     return [eva.image_rows(weights, vision, image).numpy() for image in images]
 
 
-@pytest.mark.slow
 def test_only_tower_builds_a_bundle_with_no_decoder(checkpoint, tmp_path):
     source, folder = checkpoint("qwen2_vl"), tmp_path / "tower"
     process = mmexport_here("build", source, "-o", folder, "--only", "tower", "--target", "cpu")

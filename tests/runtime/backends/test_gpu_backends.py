@@ -19,6 +19,8 @@ from tests.helpers.support import CAT, ask, copy_of, overwrite_weight
 from tests.stand_ins import tensorrt_runtime
 from tests.stand_ins.cuda_runtime import CudaRuntime, Status
 
+pytestmark = pytest.mark.slow
+
 RTX = Execution(Target.TENSORRT_RTX, "fp16", "stand-in")
 CUDA = Execution(Target.CUDA, "fp16", "stand-in")
 
