@@ -17,8 +17,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import pytest
-
+from tests.helpers.support import required
 from tests.stand_ins import slow_decoder
 
 TRITON = Path(sys.prefix, "triton")  # where `make test` puts it
@@ -126,8 +125,7 @@ def _triton_environment(scratch):
 
 @contextmanager
 def triton_server(repository, scratch, *options):
-    if not TRITON.is_dir():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("make test installs tritonserver")
+    required(TRITON, "make test installs tritonserver")
     server, environment = _triton_environment(scratch)
     with ExitStack() as sockets:
         taken = [sockets.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(3)]

@@ -27,11 +27,16 @@ seeded = settings(derandomize=True, deadline=None, database=None)
 CAT, ROCKET = PHOTOS / "chelsea.png", PHOTOS / "rocket.jpg"
 
 
+def required(folder, reason):
+    """A folder without which a test is skipped, or in CI fails."""
+    if not folder.is_dir():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+    return folder
+
+
 def shared_reference():
     folder = ROOT.parent / "shared" / "reference"
-    if not folder.is_dir():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{folder} is not there")
-    return folder
+    return required(folder, f"{folder} is not there")
 
 
 def photo(path, size=None):

@@ -24,8 +24,7 @@ from mmexport.runtime.backends.compatibility import decode_batch
 from mmexport.runtime.bundle.components import Component
 from mmexport.runtime.enums import Precision
 
-FLOAT, FLOAT16 = ir.DataType.FLOAT, ir.DataType.FLOAT16
-BF16, FP32 = ir.DataType.BFLOAT16, ir.DataType.FLOAT
+FLOAT, FLOAT16, BF16 = ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16
 TENSOR_SCATTER_OPSET, TENSOR_SCATTER_IR_VERSION = 24, 12
 _MULTI_HEAD = "com.microsoft::MultiHeadAttention"
 _BIAS_ROWS = 8  # MultiHeadAttention is fused with an fp16 bias only for multiples of this
@@ -164,5 +163,5 @@ def pad_in_fp32(model: ir.Model) -> None:
     """Run a bf16 graph's Pads in fp32. Triton's ONNX Runtime 1.28 has no bf16 Pad at all."""
     for node in nodes_of(model, "Pad"):
         edit, (x, *others) = Editor(node), node.inputs
-        padded = edit("Pad", edit("Cast", x, to=FP32), *others, **node.attributes)
+        padded = edit("Pad", edit("Cast", x, to=FLOAT), *others, **node.attributes)
         edit.replace([edit("Cast", padded, to=BF16)])

@@ -160,6 +160,8 @@ def check_engine_schemes(
 
 def check_cuda(manifest: Manifest, schemes: Mapping[str, Scheme], wanted: BuildTargets) -> None:
     """Refuse components that cuda cannot run well, on this machine too if it will load them."""
+    if Target.CUDA not in wanted.all:
+        return
     precision, version = manifest.precision, _cuda_version(manifest.devices[0])
     gpu = cuda.find_gpu(manifest.devices[0]) if version else None
     for component in manifest.components:

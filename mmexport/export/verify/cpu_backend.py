@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 
-from mmexport.export.lowering.cuda import BF16, FP32
+from mmexport.export.lowering.cuda import BF16, FLOAT
 from mmexport.export.lowering.editing import Editor
 from mmexport.runtime.backends.base import ExecutionContext, Session, Tensor, host_view
 from mmexport.runtime.backends.ort import OrtBackend, OrtSession, attach
@@ -86,17 +86,17 @@ def widen_bf16(model: ir.Model) -> None:
     graph = model.graph
     for value in graph.inputs:
         if value.dtype == BF16:
-            value.type = ir.TensorType(FP32)
+            value.type = ir.TensorType(FLOAT)
     for node in list(graph):
         edit = Editor(node)
         for index, source in enumerate(node.inputs):
             if source is not None and source.is_initializer() and source.dtype == BF16:
-                node.replace_input_with(index, edit("Cast", source, to=FP32))
+                node.replace_input_with(index, edit("Cast", source, to=FLOAT))
         if node.op_type == "Cast" and node.attributes.get_int("to") == BF16:
-            node.attributes["to"] = ir.AttrInt64("to", FP32)
+            node.attributes["to"] = ir.AttrInt64("to", FLOAT)
         for output in node.outputs:
             if output.dtype == BF16:
-                output.type = ir.TensorType(FP32)
+                output.type = ir.TensorType(FLOAT)
 
 
 def split(graph: ir.Graph, budget: int) -> Iterator[list[ir.Node]]:

@@ -1,6 +1,5 @@
 """What ONNX Runtime's real CUDA provider does with our graphs, over stand-in CUDA libraries."""
 
-import os
 import shutil
 
 import pytest
@@ -15,6 +14,7 @@ from tests.helpers import checkpoints
 from tests.helpers.cuda_bundles import lowered_as_released, relowered
 from tests.helpers.executions import PRECISIONS
 from tests.helpers.families import FAMILIES
+from tests.helpers.support import required
 from tests.stand_ins.driver.provider import WHEEL, Provider, captures, count, sizes
 
 pytestmark = pytest.mark.slow
@@ -29,8 +29,7 @@ ONE_REPLAY = ["replay", "wait 0"]
 
 @pytest.fixture(scope="session")
 def provider(once):
-    if not WHEEL.is_dir():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("make test installs onnxruntime-gpu")
+    required(WHEEL, "make test installs onnxruntime-gpu")
     return Provider(once("cuda libraries", lambda folder: Provider(folder).build()))
 
 

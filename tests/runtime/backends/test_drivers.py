@@ -1,9 +1,7 @@
 """Which extra fits a driver and a GPU, and what is refused where the installed one does not."""
 
-import os
 import re
 import sys
-from pathlib import Path
 
 import onnxruntime
 import pytest
@@ -15,13 +13,14 @@ from mmexport.runtime.backends import availability, cuda, extras
 from mmexport.runtime.backends.availability import unusable_reason
 from mmexport.runtime.enums import Target
 from tests import ROOT
+from tests.helpers.support import required
 from tests.stand_ins import driver_library
+from tests.stand_ins.driver.provider import WHEEL
 
 pytestmark = pytest.mark.slow
 
 GPU_TARGETS = [Target.TENSORRT, Target.TENSORRT_RTX, Target.CUDA]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-WHEEL = Path(sys.prefix, "onnxruntime-gpu", "onnxruntime")  # where `make test` puts it
 
 without_gpu = pytest.mark.skipif(bool(cuda.find_gpu()), reason="this machine has a GPU")
 
@@ -49,9 +48,8 @@ def machine(stand_in_gpu, monkeypatch):
 
 @pytest.fixture
 def gpu_wheel(monkeypatch):
-    if not WHEEL.is_dir():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("make test installs the wheel")
-    monkeypatch.setattr(onnxruntime, "__path__", [str(WHEEL)])
+    required(WHEEL, "make test installs the wheel")
+    monkeypatch.setattr(onnxruntime, "__path__", [str(WHEEL / "onnxruntime")])
     monkeypatch.setattr(onnxruntime, "cuda_version", "13.0")
 
 
