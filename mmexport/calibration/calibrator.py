@@ -21,7 +21,7 @@ from mmexport.runtime.bundle.preprocessing import RotaryAngles
 from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.executor.executor import Executor
 from mmexport.runtime.inputs.prompt import Prompt
-from mmexport.runtime.runners.decoder import Prediction
+from mmexport.runtime.runners.prediction import Prediction
 from mmexport.runtime.runners.prefill import chunk_inputs, expert_runs
 from mmexport.runtime.runners.tower import layer_rows
 from mmexport.runtime.utils import Array, key_of

@@ -15,7 +15,8 @@ from mmexport.runtime.errors import non_finite_error
 from mmexport.runtime.executor.executor import Executor
 from mmexport.runtime.inputs.prompt import Prompt, media_and_prompt
 from mmexport.runtime.media.processors.base import PlannedMedia
-from mmexport.runtime.runners.decoder import DecoderRunner, Prediction
+from mmexport.runtime.runners.decoder import DecoderRunner
+from mmexport.runtime.runners.prediction import Prediction
 from mmexport.runtime.utils import Array
 
 ANSWER_TOKENS = 128

@@ -112,6 +112,9 @@ def bench(
     videos: Videos = None,
     audio: Audio = None,
     max_new_tokens: Annotated[int, Option(min=2, help="Always generated in full.")] = 64,
+    draft_tokens: Annotated[
+        int, Option(metavar="N", help="Off, since text past an answer's end repeats itself.")
+    ] = 0,
     runs: Annotated[int, Option(min=1, help="Timed runs, after one warm-up.")] = 5,
     target: OneTarget = None,
     tower_backend: TowerBackend = None,
@@ -137,7 +140,9 @@ def bench(
     messages = request_or_sample(
         opened.manifest.media, prompt, MediaOptions(images, videos, audio).parts
     )
-    options = load_options(target, tower_backend, decoder_backend, devices)
+    options = load_options(
+        target, tower_backend, decoder_backend, devices, draft_tokens=draft_tokens
+    )
     report = bench(opened, options, messages, max_new_tokens, runs, source, progress)
     print(json.dumps(report) if as_json else "\n".join(report_lines(report)))
 

@@ -45,6 +45,10 @@ PrefixCache = Annotated[
 TowerCache = Annotated[
     str | None, Option(metavar="SIZE", help="For the tower's earlier outputs (256MB), or 0.")
 ]
+DraftTokens = Annotated[
+    int | None,
+    Option(metavar="N", help="The most guessed tokens to check in one pass (7), or 0 for none."),
+]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 SamplePrompt = Annotated[
     str | None, Option(help="With neither this nor any media, a built-in request is used.")

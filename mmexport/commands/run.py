@@ -16,6 +16,7 @@ from mmexport.commands.options import (
     BundlePath,
     DecoderBackend,
     Devices,
+    DraftTokens,
     Fps,
     Images,
     MaxFrames,
@@ -96,6 +97,7 @@ def run(
     ] = None,
     prefix_cache: PrefixCache = None,
     tower_cache: TowerCache = None,
+    draft_tokens: DraftTokens = None,
     target: OneTarget = None,
     tower_backend: TowerBackend = None,
     decoder_backend: DecoderBackend = None,
@@ -132,6 +134,7 @@ def run(
         devices,
         prefix_cache=prefix_cache,
         tower_cache=tower_cache,
+        draft_tokens=draft_tokens,
     )
     opened = Bundle.open(_bundle_for(bundle, revision, options))
     opened.manifest.require_text()

@@ -10,6 +10,7 @@ from mmexport.commands.options import (
     BundlePath,
     DecoderBackend,
     Devices,
+    DraftTokens,
     OneTarget,
     PrefixCache,
     TowerBackend,
@@ -49,6 +50,7 @@ def serve(
     max_queue: MaxQueue = None,
     prefix_cache: PrefixCache = None,
     tower_cache: TowerCache = None,
+    draft_tokens: DraftTokens = None,
     target: OneTarget = None,
     tower_backend: TowerBackend = None,
     decoder_backend: DecoderBackend = None,
@@ -78,6 +80,7 @@ def serve(
         max_queue=max_queue,
         prefix_cache=prefix_cache,
         tower_cache=tower_cache,
+        draft_tokens=draft_tokens,
     )
     opened = Bundle.open(bundle)
     opened.manifest.require_text()
@@ -110,6 +113,7 @@ def triton(
     max_queue: MaxQueue = None,
     prefix_cache: PrefixCache = None,
     tower_cache: TowerCache = None,
+    draft_tokens: DraftTokens = None,
     target: OneTarget = None,
     tower_backend: TowerBackend = None,
     decoder_backend: DecoderBackend = None,
@@ -128,6 +132,7 @@ def triton(
         max_queue=max_queue,
         prefix_cache=prefix_cache,
         tower_cache=tower_cache,
+        draft_tokens=draft_tokens,
     )
     options = TritonOptions(load, instances, native_tower)
     if bundle is not None:

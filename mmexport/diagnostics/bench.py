@@ -71,7 +71,7 @@ def bench(
         peak_memory(resident_bytes) as host_peak,
         peak_memory(lambda: sum(map(gpu_bytes, gpus))) as gpu_peak,
     ):
-        model = Executor.load_on(bundle, chosen)
+        model = Executor.load_on(bundle, chosen, options.without_caches())
         prompt = model.prompt_builder(read_messages(messages))
         _check_room(len(prompt), new_tokens, manifest.limits.max_context)
         contenders: dict[str, Contender] = {"mmexport": contender_of(model, messages, new_tokens)}

@@ -1,7 +1,8 @@
 """The decoder's blocks and steps, shared by all families. One graph serves prefill and decode."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 
 import torch
 from torch import Tensor
@@ -20,7 +21,12 @@ from mmexport.graphs.layers import (
     is_finite,
 )
 from mmexport.graphs.moe import ExpertShape, RoutedMLP
-from mmexport.runtime.bundle.contract import ROUTING_MARGIN
+from mmexport.runtime.bundle.contract import (
+    HIDDEN_STATES,
+    ROUTING_MARGIN,
+    SCORED_ROWS,
+    SCORED_SLOTS,
+)
 
 # Covers transformers' default top-k of 50, so sampling seldom needs the whole vocabulary.
 CANDIDATES = 64
@@ -196,35 +202,46 @@ class Layer(Block):
 
 
 class Head(Block):
-    """The LM head, for the last position only. `penalties` is 1 for a token not yet seen."""
+    """The LM head, for the chosen tokens only. `penalties` is 1 for a token not yet seen."""
 
-    def __init__(self, shape: DecoderShape, is_routed: bool = False) -> None:
+    example_sizes: Mapping[str, int] = MappingProxyType({"scored": 23})
+
+    def __init__(
+        self, shape: DecoderShape, is_routed: bool = False, gives_states: bool = False
+    ) -> None:
         super().__init__()
-        self.norm = shape.norm()
+        self.norm, self.gives_states = shape.norm(), gives_states
         self.tokens = Table(shape.vocabulary, shape.width)  # the embedding's layout, to allow tying
         self.candidates = min(CANDIDATES, shape.vocabulary)
-        scores = TensorSpec(("batch", shape.vocabulary), "float32")
-        self.inputs = {"hidden": shape.hidden, "penalties": scores}
-        self.outputs = {
-            "logits": scores,
-            "top_logits": TensorSpec(("batch", self.candidates), "float32"),
-            "top_ids": TensorSpec(("batch", self.candidates), "int32"),
-            "log_sum_exp": TensorSpec(("batch",), "float32"),
-            "finite": TensorSpec(("batch",), "bool"),
+        self.inputs = {
+            "hidden": shape.hidden,
+            SCORED_ROWS: TensorSpec(("scored",), "int32"),
+            SCORED_SLOTS: TensorSpec(("scored",), "int32"),
+            "penalties": TensorSpec(("batch", shape.vocabulary), "float32"),
         }
+        self.outputs = {
+            "logits": TensorSpec(("scored", shape.vocabulary), "float32"),
+            "top_logits": TensorSpec(("scored", self.candidates), "float32"),
+            "top_ids": TensorSpec(("scored", self.candidates), "int32"),
+            "log_sum_exp": TensorSpec(("scored",), "float32"),
+            "finite": TensorSpec(("scored",), "bool"),
+        }
+        self.outputs |= {HIDDEN_STATES: shape.hidden} if gives_states else {}
         if is_routed:
             self.inputs |= {"margin": MARGINS}
             self.outputs |= {ROUTING_MARGIN: MARGINS}
 
-    def forward(self, hidden: Tensor, penalties: Tensor, *margin: Tensor) -> tuple[Tensor, ...]:
-        raw = functional.linear(self.norm(hidden[:, -1]), self.tokens.weight).float()
+    def forward(self, hidden: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
+        (rows, slots, penalties, *margin), states = others, self.norm(hidden)
+        chosen = states.reshape(-1, states.shape[-1]).index_select(0, rows)
+        raw = functional.linear(chosen, self.tokens.weight).float()
         # Spelt out, since Where and ReduceLogSumExp cost ONNX Runtime 3% of a small model's step.
-        positive = raw.relu()
+        positive, penalties = raw.relu(), penalties.index_select(0, slots)
         logits = positive / penalties + (raw - positive) * penalties
         top_logits, top_ids = logits.topk(self.candidates)
         log_sum_exp = (logits - top_logits[:, :1]).exp().sum(dim=-1).log() + top_logits[:, 0]
         results = logits, top_logits, top_ids.int(), log_sum_exp, is_finite(raw)
-        return *results, *(each.clone() for each in margin)
+        return *results, *[states] * self.gives_states, *(each.clone() for each in margin)
 
 
 class Tail(Block):

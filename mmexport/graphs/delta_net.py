@@ -8,9 +8,10 @@ from torch.nn import functional
 
 from mmexport.graphs import ops
 from mmexport.graphs.blocks import TensorSpec
-from mmexport.graphs.decoder import DecoderShape, Layer
+from mmexport.graphs.decoder import ROWS, DecoderShape, Layer
 from mmexport.graphs.layers import Linear, RMSNorm, Table, parameter
 from mmexport.graphs.moe import ExpertShape
+from mmexport.runtime.bundle.contract import TOKEN_MASK
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,12 @@ class DeltaLayer(Layer):
         self.out = Linear(values, shape.width, bias=False)
         conv = TensorSpec(("batch", delta.taps - 1, channels), "float32", is_state=True)
         state = replace(conv, shape=("batch", heads, delta.key_dim, delta.value_dim))
-        self.inputs = {"hidden": shape.hidden, "past_conv": conv, "past_recurrent": state}
+        self.inputs = {
+            "hidden": shape.hidden,
+            TOKEN_MASK: TensorSpec(ROWS, "float32"),
+            "past_conv": conv,
+            "past_recurrent": state,
+        }
         self.outputs = {
             "hidden": shape.hidden,
             "present_conv": replace(conv, updates="past_conv"),
@@ -57,27 +63,30 @@ class DeltaLayer(Layer):
         }
 
     def attend(self, hidden: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
-        delta, (past_conv, past_state), x = self.delta, others, self.attention_norm(hidden)
+        delta, (mask, past_conv, past_state), x = self.delta, others, self.attention_norm(hidden)
         joined, gate = self.qkv.parts(x)
-        mixed, conv = self._convolve(past_conv, joined.float())
+        mixed, conv = self._convolve(past_conv, joined.float(), mask)
         query, key, value = functional.silu(mixed).split(delta.parts, dim=-1)
         beta, step = self.gates.in_fp32(x).split([delta.value_heads] * 2, dim=-1)
         log_decay = -self.log_rate.float().exp() * _softplus(step + self.step_bias.float())
+        # Padding neither decays the state nor writes to it.
+        rates = (each * mask[..., None] for each in (log_decay, beta.sigmoid()))
         output, state = ops.gated_delta(
-            self._unit(query), self._unit(key), value, past_state, log_decay, beta.sigmoid()
+            self._unit(query), self._unit(key), value, past_state, *rates
         )
         heads = output.reshape(*x.shape[:2], delta.value_heads, delta.value_dim)
         gated = self.value_norm.in_fp32(heads).flatten(2) * functional.silu(gate.float())
         return hidden + self.out(self.out.as_input(gated, x.dtype)), conv, state
 
-    def _convolve(self, past: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+    def _convolve(self, past: Tensor, x: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         """A causal convolution of each channel alone, and the inputs that the next run needs."""
         rows, kept = torch.cat([past, x], dim=1), self.delta.taps - 1
         weights = self.conv.weight.float()
         total = x * weights[:, kept]
         for tap in range(kept):
             total = total + rows[:, tap : tap - kept] * weights[:, tap]
-        return total, rows[:, -kept:]
+        last = mask.sum(dim=1, keepdim=True).long() + torch.arange(kept, device=x.device)
+        return total, rows.gather(1, last[..., None].expand(-1, -1, rows.shape[-1]))
 
     def _unit(self, x: Tensor) -> Tensor:
         """Each head over the root of its sum of squares plus 1e-6, which one RMSNorm can give."""

@@ -1,8 +1,8 @@
-"""Options for loading a bundle: its backends, devices, queue and caches."""
+"""Options for loading a bundle: its backends, devices, queue, caches and drafts."""
 
-from pydantic import ByteSize, NonNegativeInt, ValidationError
+from pydantic import ByteSize, Field, NonNegativeInt, ValidationError
 
-from mmexport.runtime.bundle.contract import Record
+from mmexport.runtime.bundle.contract import MOST_DRAFT_TOKENS, Record
 from mmexport.runtime.errors import MMExportError, first_problem
 
 
@@ -16,6 +16,7 @@ class LoadOptions(Record):
     max_queue: NonNegativeInt = 256  # requests that may wait, beyond a full batch
     prefix_cache: ByteSize = ByteSize(256 * 10**6)  # in the same memory as the KV cache
     tower_cache: ByteSize = ByteSize(256 * 10**6)  # in host memory
+    draft_tokens: int | None = Field(None, ge=0, le=MOST_DRAFT_TOKENS)  # the most to try in a pass
 
     @classmethod
     def of(cls, **given: object) -> "LoadOptions":
@@ -36,7 +37,8 @@ class LoadOptions(Record):
         return self.model_copy(update={"prefix_cache": 0, "tower_cache": 0})
 
 
-UNCACHED = LoadOptions().without_caches()
+# For checks and timings, which want the same work for each request and token.
+UNCACHED = LoadOptions(draft_tokens=0).without_caches()
 
 
 def check_device_list(devices: object, given: str, example: str) -> None:

@@ -34,6 +34,7 @@ class Pipeline:
         max_queue: int | None = None,
         prefix_cache: int | str | None = None,
         tower_cache: int | str | None = None,
+        draft_tokens: int | None = None,
     ) -> None:
         options = LoadOptions.of(
             target=target,
@@ -43,6 +44,7 @@ class Pipeline:
             max_queue=max_queue,
             prefix_cache=prefix_cache,
             tower_cache=tower_cache,
+            draft_tokens=draft_tokens,
         )
         opened = Bundle.open(bundle)
         opened.manifest.require_decoder()

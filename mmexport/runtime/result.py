@@ -48,6 +48,8 @@ class Result:
     queue_seconds: float = 0
     reasoning: str = ""
     language: str | None = None
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 class Delta(NamedTuple):

@@ -7,8 +7,8 @@ import pytest
 from mmexport import MMExportError, Pipeline
 from mmexport.runtime.enums import Target
 from mmexport.runtime.runners.component import Binding
-from mmexport.runtime.runners.decoder import DecodeStep
 from mmexport.runtime.runners.probe import check_probe
+from mmexport.runtime.runners.step import DecodeStep
 from tests.helpers import source_model
 from tests.helpers.running import on_cpu
 from tests.helpers.support import CAT, ask, photo, say

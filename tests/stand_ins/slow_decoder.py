@@ -3,12 +3,12 @@ before a test can cancel them."""
 
 SOURCE = """
 import os, time
-from mmexport.runtime.runners.decoder import DecoderRunner
+from mmexport.runtime.runners.step import DecodeStep
 
-def slowed(self, token_ids, decode=DecoderRunner.decode):
+def slowed(self, run=DecodeStep.run):
     if os.path.exists({hold!r}):
         time.sleep(0.1)
-    return decode(self, token_ids)
+    return run(self)
 
-DecoderRunner.decode = slowed
+DecodeStep.run = slowed
 """

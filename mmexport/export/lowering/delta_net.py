@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from mmexport.export.lowering.editing import FLOAT, Editor, inputs_of, nodes_of, producer_of
 from mmexport.runtime.bundle.components import Component
-from mmexport.runtime.bundle.contract import FORM, NEW_STATE, PREFILL
+from mmexport.runtime.bundle.contract import DECODE, FORM, FORM_SIZES, NEW_STATE, PREFILL, VERIFY
 
 CHUNK = 64  # tokens whose effect on a state is found together
 _SWAP = [0, 1, 2, 4, 3]
@@ -34,36 +34,49 @@ def _state_shape(state: ir.Value) -> tuple[int, ...]:
 
 
 def expand_delta_nets(model: ir.Model, component: Component, in_place: bool) -> None:
-    """Replace GatedDelta with plain ops, in a form for one token and a form for many.
+    """Replace GatedDelta with plain ops, in a form for one token, for a few and for many.
 
     The length of the input `FORM`, which each profile fixes, gives every sequence to one form. The
-    builder then drops the other from that profile.
+    builder then drops the others from that profile.
     """
     if not (nodes := nodes_of(model, "GatedDelta")):
         return
     model.graph.inputs.append(form := ir.val(FORM, ir.DataType.INT32, [FORM]))
-    chunks = math.ceil(component.profiles[PREFILL]["sequence"].max / CHUNK)
+    most, few = (component.profiles[use]["sequence"].max for use in (PREFILL, VERIFY))
     for node in nodes:
         edit, inputs = Editor(node), inputs_of(node)
         zero, batch = edit.constant([0]), edit("Shape", inputs[0], end=1)
-        to_many = edit("Sub", edit("Shape", form), edit.constant([1]))
-        to_one = edit("Sub", edit.constant([1]), to_many)
-        first, second = (edit("Mul", batch, share) for share in (to_one, to_many))
         net = _DeltaNet(edit, node.attributes["key_heads"].as_int(), *_state_shape(inputs[3]))
-        query, *others = (edit("Slice", x, zero, first, zero) for x in inputs)
-        many, state = net.in_chunks(chunks, *(edit("Slice", x, zero, second, zero) for x in inputs))
-        state = edit("Concat", net.step(*others), state, axis=0)
+        counts = {use: edit("Mul", batch, _is_form(edit, form, use)) for use in FORM_SIZES}
+        own = {use: [edit("Slice", x, zero, n, zero) for x in inputs] for use, n in counts.items()}
+        chunked = {
+            PREFILL: net.in_chunks(math.ceil(most / CHUNK), CHUNK, *own[PREFILL]),
+            VERIFY: net.in_one_chunk(few, *own[VERIFY]),
+        }
+        query, *others = own[DECODE]
+        many, states = zip(*chunked.values(), strict=True)
+        state = edit("Concat", net.step(*others), *states, axis=0)
         if in_place:
             state = edit("TensorScatter", inputs[3], state, edit("Expand", zero, batch))
-            many = net.after(many, edit("Slice", state, zero, second, zero))
+            many = tuple(
+                net.after(output, edit("Slice", state, zero, counts[use], zero))
+                for use, (output, _) in chunked.items()
+            )
         # Reading the state only once it is written saves a copy of it.
-        one = net.output(query, edit("Slice", state, zero, first, zero))
+        one = net.output(query, edit("Slice", state, zero, counts[DECODE], zero))
         one = edit("Expand", one, edit("Shape", others[1]))
-        edit.replace([edit("Concat", one, many, axis=0), state])
+        edit.replace([edit("Concat", one, *many, axis=0), state])
+
+
+def _is_form(edit: Editor, form: ir.Value, use: str) -> ir.Value:
+    """1 in the profile of `use` and 0 in others, in the integer arithmetic that shapes allow."""
+    gap = edit("Sub", edit("Shape", form), edit.constant([FORM_SIZES[use]]))
+    one = edit.constant([1])
+    return edit("Sub", one, edit("Min", edit("Mul", gap, gap), one))
 
 
 class _DeltaNet:
-    """Both forms take GatedDelta's inputs and give its outputs, for a batch that may be empty."""
+    """All forms take GatedDelta's inputs and give its outputs, for a batch that may be empty."""
 
     def __init__(
         self, edit: Editor, key_heads: int, heads: int, key_dim: int, value_dim: int
@@ -100,16 +113,27 @@ class _DeltaNet:
     def _read(self, state: ir.Value, at: ir.Value) -> ir.Value:
         return self._edit("ReduceSum", self._edit("Mul", state, at), self._edit.constant([2]))
 
-    def in_chunks(self, count: int, *inputs: ir.Value) -> tuple[ir.Value, ir.Value]:
+    def in_one_chunk(self, size: int, *inputs: ir.Value) -> tuple[ir.Value, ir.Value]:
+        """More tokens than `size` come only in an empty batch, whose shapes must still agree."""
+        edit, state = self._edit, inputs[3]
+        first = [x if x is state else self._slice(x, 0, size, axis=1) for x in inputs]
+        output, state = self.in_chunks(1, size, *first)
+        rows, taken = (edit("Shape", x, start=1, end=2) for x in (inputs[0], output))
+        return edit("Pad", output, self._pads(edit("Sub", rows, taken))), state
+
+    def _pads(self, spare: ir.Value) -> ir.Value:
+        edit = self._edit
+        return edit("Concat", edit.constant([0] * 4), spare, edit.constant([0]), axis=0)
+
+    def in_chunks(self, count: int, size: int, *inputs: ir.Value) -> tuple[ir.Value, ir.Value]:
         """As `ops.gated_delta` does it. Tokens of zeros fill the chunks, and change no state."""
         edit, heads, (query, key, value, state, log_decay, beta) = self._edit, self._heads, inputs
         rows = edit("Shape", query, start=1, end=2)
-        spare = edit("Sub", edit.constant([count * CHUNK]), rows)
-        pads = edit("Concat", edit.constant([0] * 4), spare, edit.constant([0]), axis=0)
+        pads = self._pads(edit("Sub", edit.constant([count * size]), rows))
 
         def chunked(x: ir.Value, heads: int, dim: int) -> ir.Value:
             """As [batch, heads, chunks, tokens, dim]."""
-            split = self._reshaped(edit("Pad", x, pads), count, CHUNK, heads, dim)
+            split = self._reshaped(edit("Pad", x, pads), count, size, heads, dim)
             return edit("Transpose", split, perm=[0, 3, 1, 2, 4])
 
         query, key = (
@@ -117,13 +141,13 @@ class _DeltaNet:
             for x in (self._scaled(query), key)
         )
         value, beta = chunked(value, heads, self._value_dim), chunked(beta, heads, 1)
-        lower = edit.constant(np.tri(CHUNK), FLOAT)
+        lower = edit.constant(np.tri(size), FLOAT)
         so_far = edit("MatMul", lower, chunked(log_decay, heads, 1))
         between = edit("Mul", edit("Sub", so_far, edit("Transpose", so_far, perm=_SWAP)), lower)
         decays, kept = edit("Mul", edit("Exp", between), lower), edit("Exp", so_far)
-        turned, total = edit("Transpose", key, perm=_SWAP), self._slice(so_far, CHUNK - 1, CHUNK, 3)
+        turned, total = edit("Transpose", key, perm=_SWAP), self._slice(so_far, size - 1, size, 3)
         strong = edit("Mul", key, beta)
-        inverse = self._inverse(edit("Mul", edit("MatMul", strong, turned), decays))
+        inverse = self._inverse(edit("Mul", edit("MatMul", strong, turned), decays), size)
         terms = (
             edit("MatMul", inverse, edit("Mul", value, beta)),
             edit("MatMul", inverse, edit("Mul", strong, kept)),
@@ -146,11 +170,11 @@ class _DeltaNet:
         joined = edit.join_heads(edit("Concat", *outputs, axis=2), heads * self._value_dim)
         return edit("Slice", joined, edit.constant([0]), rows, edit.constant([1])), state
 
-    def _inverse(self, overlaps: ir.Value) -> ir.Value:
+    def _inverse(self, overlaps: ir.Value, size: int) -> ir.Value:
         """The inverse of I plus the part below the diagonal, in blocks that double in size."""
-        edit, (row, column) = self._edit, np.indices((CHUNK, CHUNK))
-        inverse = edit.constant(np.eye(CHUNK), FLOAT)
-        for power in range(CHUNK.bit_length() - 1):
+        edit, (row, column) = self._edit, np.indices((size, size))
+        inverse = edit.constant(np.eye(size), FLOAT)
+        for power in range(size.bit_length() - 1):
             is_corner = ((row >> power) % 2 == 1) & (column >> power == (row >> power) - 1)
             corners = edit("Mul", overlaps, edit.constant(is_corner, FLOAT))
             if power:

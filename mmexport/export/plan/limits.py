@@ -10,8 +10,11 @@ from mmexport.runtime.bundle.contract import (
     ENCODE,
     FORM,
     FORM_SIZES,
+    MOST_DRAFT_TOKENS,
     PREFILL,
     ROUTING_MARGIN,
+    SCORED_ROWS,
+    VERIFY,
 )
 from mmexport.runtime.bundle.manifest import Limits, Manifest
 from mmexport.runtime.bundle.preprocessing import MediaSpecs
@@ -34,6 +37,8 @@ LEAST_WINDOW, USUAL_WINDOW = 128, 1024
 LONGEST_ONE_ROW_WINDOW = 16384
 # Up to this many tokens read only their chosen experts. The probe also has a chunk of 8.
 FEW_ROWS = 7
+# The most tokens in a pass that verifies drafts. Beyond this, a GPU waits on arithmetic too.
+MOST_VERIFIED = 32
 
 
 def with_limits(manifest: Manifest, wanted: LimitOptions) -> Manifest:
@@ -45,11 +50,13 @@ def with_limits(manifest: Manifest, wanted: LimitOptions) -> Manifest:
     if batch > 1 and manifest.gives_states:
         raise MMExportError("--max-batch does not apply: this model decodes no text")
     limits = _settle(wanted, batch, media, manifest.ceilings.context)
+    if any(SCORED_ROWS in decoder.ports for decoder in manifest.decoders):
+        limits = limits.model_copy(update={"max_draft_tokens": MOST_DRAFT_TOKENS})
     manifest = manifest.model_copy(update={"limits": limits, "media": media})
     # Without a decoder, the batch is the tower's.
     profile = Processors(media).profile(limits.max_context, 1 if manifest.decoders else batch)
     manifest = manifest.with_component(manifest.tower, profiles={ENCODE: profile})
-    for decoder in manifest.decoders:
+    for decoder in manifest.components[1:]:
         profiles = decoder_profiles(limits, decodes="logits" in decoder.ports)
         if decoder.state_ports:
             profiles = {use: p | {FORM: _fixed(FORM_SIZES[use])} for use, p in profiles.items()}
@@ -95,7 +102,7 @@ def _fixed(size: int) -> Range:
 
 
 def decoder_profiles(limits: Limits, decodes: bool = True) -> dict[str, Profile]:
-    """A decoder's prefill profile and, if it `decodes`, its decode profile."""
+    """A decoder's prefill profile and, if it `decodes`, those for drafts and for one token."""
     # With both, each allows a batch of 2: if one pins it to 1, TensorRT stores the weights twice.
     context = limits.max_context
     rows = round_up(context, CACHE_ROW_MULTIPLE)
@@ -112,7 +119,21 @@ def decoder_profiles(limits: Limits, decodes: bool = True) -> dict[str, Profile]
         "media": _fixed(1),
         **cache,
     }
-    return {PREFILL: prefill, DECODE: decode} if decodes else {PREFILL: prefill}
+    if not decodes:
+        return {PREFILL: prefill}
+    if not limits.max_draft_tokens:
+        return {PREFILL: prefill, DECODE: decode}
+    width, batch = limits.max_draft_tokens + 1, min(decode["batch"].max, MOST_VERIFIED // 2)
+    verify = decode | {
+        "batch": Range.up_to(1, 1, batch),
+        "sequence": Range.up_to(2, width, width),
+        "scored": Range.up_to(1, width, min(batch * width, MOST_VERIFIED)),
+    }
+    return {
+        PREFILL: prefill | {"scored": prefill["batch"]},
+        VERIFY: verify,
+        DECODE: decode | {"scored": decode["batch"]},
+    }
 
 
 def gathers_experts(component: Component, target: Target, lowering: Lowering) -> bool:
@@ -133,6 +154,8 @@ def stage_profiles(component: Component, target: Target, lowering: Lowering) -> 
         prefill, rows = profiles[PREFILL], profiles[PREFILL]["sequence"]
         profiles[PREFILL] = prefill | {"sequence": Range.up_to(FEW_ROWS + 1, rows.opt, rows.max)}
         profiles[f"{PREFILL}/few"] = prefill | {"sequence": Range.up_to(1, FEW_ROWS, FEW_ROWS)}
+        if verify := profiles.get(VERIFY):
+            profiles[VERIFY] = verify | {"sequence": Range.up_to(2, FEW_ROWS, FEW_ROWS)}
     if DECODE in profiles:
         profiles |= _decode_parts(profiles[DECODE], target, lowering)
     return profiles
@@ -146,7 +169,8 @@ def _decode_parts(decode: Profile, target: Target, lowering: Lowering) -> dict[s
         decode = decode | {"window": Range.up_to(window.min, window.opt, LONGEST_ONE_ROW_WINDOW)}
         parts[f"{DECODE}/short"] = decode
     if target == Target.TENSORRT and batch.max > 2:  # it tunes kernels for one batch size
-        parts[f"{DECODE}/alone"] = decode | {"batch": Range.up_to(1, 1, 2)}
+        axes = decode.keys() & {"batch", "scored"}
+        parts[f"{DECODE}/alone"] = decode | dict.fromkeys(axes, Range.up_to(1, 1, 2))
     if lowering == Lowering.NATIVE and USUAL_WINDOW < window.max <= LONGEST_ONE_ROW_WINDOW:
         # A window of less than the whole KV cache is copied before it is read.
         parts[f"{DECODE}/whole"] = decode | {"window": _fixed(window.max)}

@@ -13,7 +13,10 @@ from mmexport.runtime.bundle.contract import (
     FIRST_QUERY_ROW,
     PREFILL,
     ROUTING_MARGIN,
+    SOURCE_STATES,
     TEXT_ROW,
+    TOKEN_MASK,
+    VERIFY,
 )
 from mmexport.runtime.bundle.folder import Bundle
 from mmexport.runtime.bundle.manifest import Manifest
@@ -23,16 +26,19 @@ from mmexport.runtime.errors import non_finite_error
 from mmexport.runtime.media.processors.registry import Processors
 from mmexport.runtime.runners import probe
 from mmexport.runtime.runners.component import ComponentRunner
+from mmexport.runtime.runners.step import every_row, last_rows
 from mmexport.runtime.utils import Array
 
 # (cached tokens, new tokens). Kernels treat a first chunk, a later one and one token differently.
 _CHUNKS = ((0, 7), (7, 4), (11, 1))
+# These verify drafts. With recurrent layers, the last token of each is padding.
+_DRAFTS = ((12, 3), (13, 3), (7, 3))
 # Two sequences, since a near tie in an early token's routing disturbs the rest of its sequence.
 _ROUTED_CHUNKS = ((0, 5), (5, 4), (0, 8))
 # A decoder of text shows one token of each call, so it needs more sequences.
-_ROUTED_TEXT_CHUNKS = (*_CHUNKS, (12, 1), *((0, 3), (3, 2), (5, 1), (6, 1)) * 3)
+_ROUTED_TEXT_CHUNKS = (*_CHUNKS, (12, 1), *((0, 3), (3, 2), (5, 1), (6, 1), (7, 3)) * 3)
 # Only a second step shows that the first stored its state. Engines pass states on within a chunk.
-_STATE_CHUNKS, _LONG_CHUNK = (*_CHUNKS, (12, 1)), (0, 70)
+_STATE_CHUNKS, _LONG_CHUNK = (*_CHUNKS, (12, 1), (13, 3), (15, 1)), (0, 70)
 _MEDIA_ROWS = 3
 
 
@@ -46,6 +52,7 @@ def decoder_calls(
     calls = []
     for past, rows in _chunks_of(component):
         profile = DECODE if rows == 1 and DECODE in component.profiles else PREFILL
+        profile = VERIFY if (past, rows) in _DRAFTS else profile
         media = tower_rows[: _MEDIA_ROWS if past == 0 else 1]
         merge_index = np.full((1, rows), TEXT_ROW, np.int32)
         if "token_ids" not in ports:
@@ -68,7 +75,13 @@ def decoder_calls(
             "angles": angles(positions)[None],
             "past_lengths": np.array([past], np.int32),
             "penalties": random.choice(np.array([1, 1.5], np.float32), (1, vocabulary)),
+            TOKEN_MASK: np.ones((1, rows), np.float32),
+            **(every_row(1, rows) if profile == VERIFY else last_rows([rows], rows)),
         }
+        inputs[TOKEN_MASK][0, -1] = profile != VERIFY
+        if SOURCE_STATES in ports:
+            shape = ports[SOURCE_STATES].shape_at({"batch": 1, "sequence": rows})
+            inputs[SOURCE_STATES] = random.standard_normal(shape, np.float32)
         calls.append(
             probe.ProbeCall(profile, {name: inputs[name] for name in inputs if name in ports})
         )
@@ -77,6 +90,8 @@ def decoder_calls(
 
 def _chunks_of(component: Component) -> tuple[tuple[int, int], ...]:
     chunks: tuple[tuple[int, int], ...] = _STATE_CHUNKS if component.state_ports else _CHUNKS
+    if VERIFY in component.profiles and not component.state_ports:
+        chunks = (*chunks, _DRAFTS[0])
     if ROUTING_MARGIN in component.ports:
         chunks = _ROUTED_TEXT_CHUNKS if "logits" in component.ports else _ROUTED_CHUNKS
     return (*chunks, _LONG_CHUNK) if component.state_ports else chunks

@@ -17,7 +17,7 @@ from mmexport.runtime.inputs.messages import Turn
 from mmexport.runtime.inputs.prompt import Prompt, PromptBuilder, media_and_prompt
 from mmexport.runtime.media.processors.audio import ChunkedAudio
 from mmexport.runtime.media.processors.base import PlannedMedia
-from mmexport.runtime.runners.decoder import Prediction
+from mmexport.runtime.runners.prediction import Prediction
 from mmexport.runtime.runners.probe import tolerance_of
 from mmexport.runtime.runners.tolerances import (
     GREATEST_TOLERANCE,

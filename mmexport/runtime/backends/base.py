@@ -210,6 +210,7 @@ class Backend(ABC):
     remedy = ""  # what to try when its results are wrong
     compiles_eagerly = False  # for benchmarks: a new shape waits for its specialised kernels
     rounds_inputs = False  # whether kernels for quantised weights also quantise their inputs
+    verifies_batches = True  # whether one run can add several tokens to each of several sequences
 
     @abstractmethod
     def stages_of(self, component: Component) -> tuple[Stage, ...]: ...

@@ -222,6 +222,7 @@ class OrtBackend(Backend):
         self.target = target
         self.memory = memory
         self.rounds_inputs = target == Target.CPU
+        self.verifies_batches = target.has_engines  # GroupQueryAttention does not
         self.identity = f"onnxruntime {ort.__version__}"
         self._cuda = CudaProvider(memory) if isinstance(memory, CudaMemory) else None
         if self._cuda:

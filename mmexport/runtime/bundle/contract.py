@@ -7,8 +7,9 @@ from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
-# Profiles: the tower's, and the decoder's two.
-ENCODE, PREFILL, DECODE = "encode", "prefill", "decode"
+# Profiles: the tower's, and the decoder's. `verify` adds a few tokens to each of several sequences.
+ENCODE, PREFILL, VERIFY, DECODE = "encode", "prefill", "verify", "decode"
+MOST_DRAFT_TOKENS = 7
 
 # The input of a stage that reads only a window of the KV cache: the window's position indices.
 CACHE_ROWS = "cache_rows"
@@ -17,7 +18,14 @@ NEW_ROWS = "new_rows"
 # Put before a recurrent state's name, for the output of a stage that cannot write that state.
 NEW_STATE = "new_state."
 # An input and its axis, whose size tells an engine's recurrent layers which profile they are in.
-FORM, FORM_SIZES = "form", {DECODE: 1, PREFILL: 2}
+FORM, FORM_SIZES = "form", {DECODE: 1, PREFILL: 2, VERIFY: 3}
+# The inputs that say which tokens the head scores: by their index in the run, and by sequence.
+# In format 1 it scores each sequence's last.
+SCORED_ROWS, SCORED_SLOTS = "scored_rows", "scored_slots"
+# The input that is 0 for the padding after a sequence's tokens, which must change no state.
+TOKEN_MASK = "token_mask"
+# A decoder's normalised hidden states, and the input where its drafter takes them.
+HIDDEN_STATES, SOURCE_STATES = "hidden_states", "source_states"
 # The output that tells how near each token came to other experts. Probes do not compare it.
 ROUTING_MARGIN = "routing_margin"
 

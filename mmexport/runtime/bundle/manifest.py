@@ -49,6 +49,7 @@ class Limits(Record):
     max_context: PositiveInt
     max_batch: PositiveInt
     max_image_tokens: PositiveInt | None  # None if the model takes no images
+    max_draft_tokens: int = added_later(0)  # 0 if the head scores only a sequence's last token
 
 
 class SourceLimits(Record):
@@ -88,6 +89,8 @@ class Manifest(Record):
     tower: Component
     # Empty in a tower-only bundle. A second decoder runs media tokens, over the same KV cache.
     decoders: tuple[Component, ...] = Field(max_length=2)
+    # The checkpoint's multi-token-prediction head: a small decoder, with a KV cache of its own.
+    drafter: Component | None = added_later(None)
     queries: Queries | None = None
     quality: Quality | None = None  # of a quantised bundle
     devices: tuple[NonNegativeInt, ...] = Field((0,), min_length=1)  # the default GPUs
@@ -114,7 +117,7 @@ class Manifest(Record):
 
     @property
     def components(self) -> tuple[Component, ...]:
-        return self.tower, *self.decoders
+        return self.tower, *self.decoders, *filter(None, [self.drafter])
 
     @property
     def targets(self) -> list[Target]:
@@ -156,5 +159,8 @@ class Manifest(Record):
     def with_component(self, component: Component, **changes: object) -> "Manifest":
         """A copy in which `component`, with `changes`, replaces the component of its name."""
         changed = component.model_copy(update=changes)
-        tower, *decoders = (changed if c.name == changed.name else c for c in self.components)
+        if self.drafter and self.drafter.name == changed.name:
+            return self.model_copy(update={"drafter": changed})
+        own = self.tower, *self.decoders
+        tower, *decoders = (changed if c.name == changed.name else c for c in own)
         return self.model_copy(update={"tower": tower, "decoders": tuple(decoders)})

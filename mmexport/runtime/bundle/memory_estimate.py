@@ -72,8 +72,8 @@ def estimated_needs(
     activations += _delta_net_bytes(component, profile) if target.has_engines else 0
     return {
         "weights": round(weights * (ENGINE_OVER_WEIGHTS if target.has_engines else 1)),
-        "KV cache": cache if component.name == "decoder" else 0,  # the decoders share one cache
-        "states": state * (manifest.limits.max_batch + 1),  # and one for prefill
+        "KV cache": 0 if component in manifest.decoders[1:] else cache,  # the decoders share one
+        "states": state * (2 * manifest.limits.max_batch + 1),  # copies for drafts, one for prefill
         "buffers": buffers,
         "activations": activations * (_CUDA_ARENA if target == Target.CUDA else 1),
     }

@@ -22,6 +22,7 @@ from mmexport.runtime.executor.loop import Loop
 from mmexport.runtime.executor.prefix_cache import PrefixCache, block_keys
 from mmexport.runtime.executor.request import Request, new_request
 from mmexport.runtime.executor.scheduler import Scheduler
+from mmexport.runtime.executor.speculation import draft_tokens_for
 from mmexport.runtime.executor.tower_cache import MediaEncoder
 from mmexport.runtime.executor.transcription import instruction_for, lacks_instruction
 from mmexport.runtime.inputs.control_tokens import tokenizer_of
@@ -69,6 +70,7 @@ class Executor:
         self._encoder = MediaEncoder(self.tower, self.loop, options.tower_cache, remote_tower)
         self._bundle, self._backends, self._probes = bundle, placement.decoder, probes
         self._prefix_bytes, self._is_stepping = options.prefix_cache, False
+        self.draft_tokens = draft_tokens_for(manifest, options.draft_tokens)
         self._memories = {backend.memory for backend in (*placement.tower, *placement.decoder)}
         self._is_on_cpu = self._memories <= {HOST}
 
@@ -119,8 +121,12 @@ class Executor:
         runners = [
             ComponentRunner(self._bundle, each, self._backends) for each in self.manifest.decoders
         ]
-        decoder = DecoderRunner(self.manifest, *runners)
-        for runner in runners if self._probes else ():
+        drafter, (first, *others) = None, runners
+        if self.manifest.drafter and self.draft_tokens:
+            last = self._backends[-1:]  # where the hidden states are
+            drafter = ComponentRunner(self._bundle, self.manifest.drafter, last, len(first.stages))
+        decoder = DecoderRunner(self.manifest, first, next(iter(others), None), drafter)
+        for runner in filter(None, (*runners, drafter) if self._probes else ()):
             _probe_on_gpu(runner, self._bundle, decoder.cache)
         return decoder
 
@@ -140,7 +146,7 @@ class Executor:
     @cached_property
     def scheduler(self) -> Scheduler:
         prefixes = PrefixCache(self.decoder.cache, self._prefix_bytes)
-        return Scheduler(self.decoder, prefixes, self.manifest.limits.max_batch)
+        return Scheduler(self.decoder, prefixes, self.manifest.limits.max_batch, self.draft_tokens)
 
     def preload(self, tower: bool) -> None:
         if self._backends:
@@ -165,7 +171,7 @@ class Executor:
         if self._backends and not self.manifest.writes_text:
             self.state_runner.runner.open_shared(PREFILL)
         elif self._backends and self._backends[-1].memory is not HOST:
-            self.decoder.prepare()
+            self.decoder.prepare(self.draft_tokens)
 
     def check_devices(self) -> None:
         for memory in self._memories:

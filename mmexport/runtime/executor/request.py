@@ -18,8 +18,9 @@ from mmexport.runtime.inputs.prompt import (
 )
 from mmexport.runtime.inputs.rendering import RenderOptions
 from mmexport.runtime.result import Answer, Delta, FinishReason, Logprob, Result
-from mmexport.runtime.runners.decoder import Prediction
+from mmexport.runtime.runners.prediction import Prediction
 from mmexport.runtime.sampling.detokenizer import Detokenizer
+from mmexport.runtime.sampling.drafts import Drafts, DraftToken
 from mmexport.runtime.sampling.params import SamplingParams
 from mmexport.runtime.sampling.preamble import Preamble, preamble_of
 from mmexport.runtime.sampling.sampler import Sampler
@@ -42,13 +43,14 @@ class Request:
         self.prompt, self.settings = prompt, settings
         self.block_keys: list[bytes] = []
         self.token_ids: list[int] = []
-        self.cached_tokens = 0
+        self.cached_tokens = self.drafted_tokens = self.accepted_tokens = 0
         self.is_ready = self.is_cancelled = False
         self.error: Exception | None = None
         self.on_end: Callable[[], None] = lambda: None
         self._vocabulary = vocabulary
         self._budget = min(settings.max_new_tokens, room)
         self._sampler = Sampler(settings, vocabulary, begun)
+        self.drafts = Drafts(prompt, self._budget)
         skip = settings.skip_special_tokens
         self._text = Detokenizer(vocabulary.tokenizer, settings.stop, skip, preamble)
         self._deltas: list[Delta] = []
@@ -83,12 +85,20 @@ class Request:
         rows, self._rows = self._rows, None
         return rows
 
-    def advance(self, prediction: Prediction) -> None:
+    def propose(self, most: int) -> list[DraftToken]:
+        """Up to `most` draft tokens, which leave room in the answer for the one after them."""
+        grammar = None if self._text.preamble.is_reasoning else self._sampler.grammar
+        return self.drafts.propose(min(most, self._budget - len(self.token_ids) - 1), grammar)
+
+    def advance(self, prediction: Prediction, drafted: int | None = None) -> None:
+        """Choose the next token. A draft never sways the choice: it is accepted if it is that."""
         token_id, logprob = self._sampler(prediction, self._text.preamble.is_reasoning), None
         now = time.perf_counter()
         if not self.token_ids:
             self.first_token_at = now
         self.token_ids.append(token_id)
+        self.drafts.add(token_id)
+        self.accepted_tokens += token_id == drafted
         if self.settings.logprobs is not None:
             logprob = self._vocabulary.logprob(prediction, token_id, self.settings.logprobs)
             self._logprobs.append(logprob)
@@ -128,6 +138,8 @@ class Request:
             ],
             logprobs=self._logprobs,
             cached_tokens=self.cached_tokens,
+            drafted_tokens=self.drafted_tokens,
+            accepted_tokens=self.accepted_tokens,
             preprocess_seconds=self._preprocess_seconds,
             tower_seconds=self._tower_seconds,
             queue_seconds=self._queue_seconds,

@@ -8,10 +8,11 @@ import numpy as np
 
 from mmexport.runtime.backends.base import Work
 from mmexport.runtime.enums import Scheme
-from mmexport.runtime.errors import non_finite_error
 from mmexport.runtime.executor.prefix_cache import BLOCK_TOKENS, PrefixCache, block_keys
 from mmexport.runtime.executor.request import Request
-from mmexport.runtime.runners.decoder import DecoderRunner, Prediction
+from mmexport.runtime.executor.speculation import Speculator
+from mmexport.runtime.runners.decoder import DecoderRunner
+from mmexport.runtime.runners.prediction import Prediction
 
 # Short prompts are prefilled one after another, up to about this many tokens, before a decode step.
 PREFILL_TOKENS = 256
@@ -28,8 +29,11 @@ class _Prefill:
 class Scheduler:
     """Takes requests through waiting, chunked prefill and decode, and always ends them."""
 
-    def __init__(self, decoder: DecoderRunner, prefixes: PrefixCache, max_batch: int) -> None:
+    def __init__(
+        self, decoder: DecoderRunner, prefixes: PrefixCache, max_batch: int, draft_tokens: int = 0
+    ) -> None:
         self._decoder, self._prefixes, self._max_batch = decoder, prefixes, max_batch
+        self._speculator = Speculator(decoder, draft_tokens)
         self.reuses_prefixes = prefixes.is_on
         # Decode's KV values differ from prefill's in the last bit, which quantisation magnifies.
         is_exact = decoder.runner.component.scheme == Scheme.NONE
@@ -117,7 +121,7 @@ class Scheduler:
                 return
             self._prefill = None
             self._running.append(request)
-            self._advance(request, prediction)
+            self._speculator.advance(request, prediction)
             if prediction.finite:  # cache now, for requests that arrive while this one decodes
                 self._prefixes.keep(request.block_keys, len(self._running) - 1)
         except Exception as error:
@@ -125,21 +129,11 @@ class Scheduler:
 
     def _decode(self) -> None:
         try:
-            predictions = self._decoder.decode([request.token_ids[-1] for request in self._running])
+            self._speculator.step(self._running)
         except Exception as error:
             for request in self._running:
-                request.fail(error)
-            return
-        for request, prediction in zip(self._running, predictions, strict=True):
-            self._advance(request, prediction)
-
-    def _advance(self, request: Request, prediction: Prediction) -> None:
-        try:
-            if not prediction.finite:
-                raise non_finite_error(self._decoder.runner.component.name)
-            request.advance(prediction)
-        except BaseException as error:
-            request.fail(error)
+                if not request.done:
+                    request.fail(error)
 
     def _end_finished(self) -> None:
         for request in [each for each in self._waiting if each.done]:

@@ -21,7 +21,15 @@ from mmexport.runtime.media.processors.registry import Media
 from mmexport.runtime.result import Answer, Result, Segment
 from mmexport.runtime.utils import Array
 
-_SUMMED = ("prompt_tokens", "cached_tokens", "preprocess_seconds", "tower_seconds", "queue_seconds")
+_SUMMED = (
+    "prompt_tokens",
+    "cached_tokens",
+    "preprocess_seconds",
+    "tower_seconds",
+    "queue_seconds",
+    "drafted_tokens",
+    "accepted_tokens",
+)
 
 SEARCH_SHARE = 1 / 3  # the share at a window's end that is searched for a pause
 QUIET_SECONDS = 0.2  # longer than the silence inside a word

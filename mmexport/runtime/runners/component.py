@@ -40,11 +40,9 @@ class DeviceSegment:
 class Binding:
     """A component's stages in one profile, with a tensor bound to every port."""
 
-    def __init__(
-        self, stages: Sequence[LoadedStage], profile: str, buffers: Buffers, captured: bool = False
-    ) -> None:
-        self._stages = stages
-        self._buffers = buffers
+    def __init__(self, runner: "ComponentRunner", profile: str, captured: bool = False) -> None:
+        self._stages = stages = runner.stages
+        self._buffers, self._first_stage = runner.buffers, runner.first_stage
         self._form = {FORM: FORM_SIZES.get(use_of(profile), 1)}
         self._contexts = [loaded.session.open(profile, captured) for loaded in stages]
 
@@ -62,7 +60,7 @@ class Binding:
             if not self.segments or self.segments[-1].backend is not loaded.backend:
                 self.segments.append(DeviceSegment(loaded.backend))
             segment = self.segments[-1]
-            segment.tensors |= slots.tensors(index) if slots else {}
+            segment.tensors |= slots.tensors(self._first_stage + index) if slots else {}
             for port in loaded.stage.inputs + loaded.stage.outputs:
                 if port.name not in segment.tensors:
                     segment.tensors[port.name] = self._place(segment, port, sizes)
@@ -92,7 +90,7 @@ class Binding:
             old.fill(new)
         for index, new_rows in self._new_rows:
             assert self._slots is not None
-            self._slots.append(index, new_rows, past_lengths.tolist())
+            self._slots.append(self._first_stage + index, new_rows, past_lengths.tolist())
 
     def inputs_of(self, index: int) -> dict[str, Array]:
         """Host copies of a stage's last inputs. Caches and states already include that run."""
@@ -142,9 +140,18 @@ def _load(bundle: Bundle, component: Component, stage: Stage, backend: Backend) 
 
 
 class ComponentRunner:
-    def __init__(self, bundle: Bundle, component: Component, backends: Sequence[Backend]) -> None:
-        """Load the stages. `backends` has one backend per stage, or one for all."""
-        self.component = component
+    def __init__(
+        self,
+        bundle: Bundle,
+        component: Component,
+        backends: Sequence[Backend],
+        first_stage: int = 0,
+    ) -> None:
+        """Load the stages. `backends` has one backend per stage, or one for all.
+
+        `first_stage` counts another component's stages that come before these in the KV cache.
+        """
+        self.component, self.first_stage = component, first_stage
         self.ports = component.ports
         stages = backends[0].stages_of(component)
         each = [*backends] * len(stages) if len(backends) == 1 else backends
@@ -154,7 +161,7 @@ class ComponentRunner:
         ]
         self.profiles = component.profiles_of(stages[0])
         self.last_memory = each[-1].memory
-        self._buffers = partial(_buffer, component, {})
+        self.buffers: Buffers = partial(_buffer, component, {})
         self._shared: dict[str, Binding] = {}
 
     @property
@@ -182,12 +189,13 @@ class ComponentRunner:
     def binding(self, profile: str) -> Binding:
         """A profile's shared binding, for runs whose tensors change from one to the next."""
         if profile not in self._shared:
-            self._shared[profile] = Binding(self.stages, profile, self._buffers)
+            self._shared[profile] = Binding(self, profile)
         return self._shared[profile]
 
     def binding_to_capture(self, profile: str) -> Binding:
-        return Binding(self.stages, profile, self._buffers, captured=True)
+        return Binding(self, profile, captured=True)
 
-    def new_cache(self, slots: int) -> KVCache:
+    def new_cache(self, slots: int, drafter: "ComponentRunner | None" = None) -> KVCache:
+        """A drafter's layers follow these, so that its keys and values move with them."""
         windows = next(iter(self.component.profiles.values()))["window"]
-        return KVCache(self.stages, slots, windows)
+        return KVCache([*self.stages, *(drafter.stages if drafter else ())], slots, windows)

@@ -1,107 +1,25 @@
-"""Runs the decoder over its KV cache: prefill for one sequence, and decode for a batch."""
+"""Runs the decoder over its KV cache: prefill for one sequence, then decode or verify a batch."""
 
-from collections.abc import Generator, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
-from itertools import pairwise
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise, product
 
 import numpy as np
 
 from mmexport.runtime.backends.base import HOST, Tensor, Work
-from mmexport.runtime.bundle.contract import DECODE, PREFILL, TEXT_ROW
+from mmexport.runtime.bundle.contract import HIDDEN_STATES, PREFILL, VERIFY
 from mmexport.runtime.bundle.manifest import Manifest
 from mmexport.runtime.bundle.preprocessing import RotaryAngles
 from mmexport.runtime.errors import non_finite_error
 from mmexport.runtime.inputs.prompt import Prompt
-from mmexport.runtime.runners.component import Binding, ComponentRunner, DeviceSegment
-from mmexport.runtime.runners.kv_cache import CacheLocation, Slots
+from mmexport.runtime.runners.component import Binding, ComponentRunner
+from mmexport.runtime.runners.drafter import DrafterRunner
+from mmexport.runtime.runners.kv_cache import CacheLocation
+from mmexport.runtime.runners.prediction import Prediction, predictions_of
 from mmexport.runtime.runners.prefill import expert_runs, run_chunks
-from mmexport.runtime.utils import Array
+from mmexport.runtime.runners.step import RESULTS, Rows, Steps
 
-RESULTS = ("top_logits", "top_ids", "log_sum_exp", "finite")
-
-Mirrored = list[tuple[Tensor, Array]]
-
-_STEP_INPUTS = ("token_ids", "merge_index", "angles", "past_lengths")
-
-
-def _queue(segment: DeviceSegment, uploads: Mirrored, downloads: Mirrored) -> None:
-    memory = segment.backend.memory
-    for tensor, mirror in uploads:
-        memory.upload(tensor, mirror)
-    segment.run()
-    for tensor, mirror in downloads:
-        memory.download(mirror, tensor)
-
-
-def _captured(segment: DeviceSegment, work: Work) -> Work:
-    """Capturing runs nothing, so no recurrent state takes a token twice."""
-    if not all(each.is_capturable() for each in segment.contexts):
-        return work
-    segment.backend.memory.synchronize()
-    return segment.backend.capture(work)
-
-
-class DecodeStep:
-    """A capturable decode step: fill the host arrays `inputs`, `run`, and read `results`."""
-
-    def __init__(
-        self,
-        runner: ComponentRunner,
-        profile: str,
-        batch: int,
-        slots: Slots,
-        inputs: Iterable[str],
-        given: Mapping[str, Tensor],
-    ) -> None:
-        self.binding = binding = runner.binding_to_capture(profile)
-        binding.bind({"batch": batch, "sequence": 1, "media": 1}, given, slots)
-        self._memory = runner.last_memory
-        self.inputs, self.results = self._mirrors(inputs), self._mirrors(RESULTS)
-        self._works: list[Work] = [
-            partial(
-                _queue, segment, self._on(segment, self.inputs), self._on(segment, self.results)
-            )
-            for segment in binding.segments
-        ]
-        self._launches: list[Work] | None = None
-
-    def run(self) -> None:
-        """The first run does the set-up that cannot be captured. Later ones are replayed."""
-        for segment, launch in zip(
-            self.binding.segments, self._launches or self._works, strict=True
-        ):
-            segment.receive()
-            launch()
-        self.binding.update_slots(self.inputs["past_lengths"])
-        self._memory.synchronize()
-        self._launches = self._launches or list(map(_captured, self.binding.segments, self._works))
-
-    def _mirrors(self, names: Iterable[str]) -> dict[str, Array]:
-        tensors = self.binding.tensors
-        return {name: tensors[name].memory.mirror(tensors[name]) for name in names}
-
-    def _on(self, segment: DeviceSegment, mirrors: Mapping[str, Array]) -> Mirrored:
-        pairs = ((self.binding.tensors[name], mirror) for name, mirror in mirrors.items())
-        return [
-            (tensor, mirror) for tensor, mirror in pairs if tensor.memory is segment.backend.memory
-        ]
-
-
-@dataclass(frozen=True)
-class Prediction:
-    """One sequence's next-token scores, after the repetition penalty."""
-
-    top_logits: Array  # descending
-    top_ids: Array
-    log_sum_exp: float
-    finite: bool
-    _logits: Tensor
-    _row: int
-
-    def logits(self) -> Array:
-        """Fetch the whole vocabulary's logits. Call this before the decoder runs again."""
-        return self._logits[self._row].read()
+WIDTH_MULTIPLE = 4  # of the tokens that a GPU's pass adds to each sequence, to keep its shapes few
 
 
 @dataclass
@@ -109,14 +27,15 @@ class _Slot:
     length: int
     next_position: int
     penalty: float
+    seen: set[int]  # the tokens that have the penalty
+    # Accepted tokens that a recurrent state lacks, since it went back to before a rejected draft.
+    # The next pass takes them again, and `length` does not count them.
+    pending: list[int] = field(default_factory=list)
+    has_nan: bool = False  # perhaps, in the drafter's keys and values
 
-
-def _predictions(results: Sequence[Array], logits: Tensor) -> list[Prediction]:
-    top_logits, top_ids, totals, finite = results
-    return [
-        Prediction(top_logits[row], top_ids[row], total, is_finite, logits, row)
-        for row, (total, is_finite) in enumerate(zip(totals.tolist(), finite.tolist(), strict=True))
-    ]
+    def grow(self, count: int) -> None:
+        self.length += count
+        self.next_position += count
 
 
 class DecoderRunner:
@@ -128,35 +47,46 @@ class DecoderRunner:
     """
 
     last_binding: Binding
+    _rows: Rows  # of the last pass
+    _kept: list[int]  # how many of each slot's tokens in that pass stand
 
     def __init__(
         self,
         manifest: Manifest,
         runner: ComponentRunner,
         media_runner: ComponentRunner | None = None,
+        drafter: ComponentRunner | None = None,
     ) -> None:
         self.runner = runner
         self._media_runner = media_runner
         self._angles = RotaryAngles(manifest.positions.rotary)
         self._max_context = manifest.limits.max_context
         self._slots: list[_Slot] = []
-        self._steps: dict[tuple[int, int], DecodeStep] = {}  # by batch size and window
         self._max_batch = manifest.limits.max_batch
         self._unfinished: dict[int, int] = {}  # tokens so far, by slot that is being prefilled
-        self.cache = runner.new_cache(manifest.limits.max_batch)
+        self.cache = runner.new_cache(manifest.limits.max_batch, drafter)
         penalties = runner.ports["penalties"].shape_at({"batch": manifest.limits.max_batch})
         self._penalties = runner.last_memory.allocate(penalties, np.float32)
         self._penalties.fill(1)
+        shared = self.cache, self._angles, self._penalties
+        self._steps = Steps(runner, *shared)
+        self.drafter = DrafterRunner(drafter, *shared, self._max_context) if drafter else None
+        self.is_recurrent = bool(runner.component.state_ports)
+        self.verifies_batches = runner.stages[0].backend.verifies_batches
 
-    def prepare(self) -> None:
+    def prepare(self, draft_tokens: int = 0) -> None:
         """Compile and capture every shape that requests could need. No slot may be in use."""
         for runner in filter(None, (self.runner, self._media_runner)):
             runner.open_shared(PREFILL)
         for batch in sorted({self._padded(count + 1) for count in range(self._max_batch)}):
-            for length in self.cache.lengths():
-                step = self._step_for(batch, length)
-                self._fill(step, [0] * batch, [0] * batch, [0] * batch)
-                step.run()
+            most = min(self._most_width(batch), draft_tokens + 1)
+            widths = {self.padded_width(n + 1, most) for n in range(most)}
+            for length, width in product(self.cache.lengths(), sorted(widths)):
+                lengths = [max(length + 1 - width, 0)] * batch
+                rows = Rows(0, width, [[0]] * batch, lengths, lengths)
+                self._steps.run(rows)
+                if self.drafter:
+                    self.drafter.prepare(rows)
 
     def prefill(self, prompt: Prompt, media: Tensor | None, penalty: float = 1.0) -> Prediction:
         """Prefill a whole prompt, which takes the next free slot unless this raises."""
@@ -188,6 +118,9 @@ class DecoderRunner:
                 for tensors in run_chunks(
                     runner, prompt, rows, self._angles, place, media, constants
                 ):
+                    first = len(prompt) - left
+                    if self.drafter:
+                        self.drafter.prefill(prompt, first, slot, media, tensors)
                     if left := left - tensors["merge_index"].shape[1]:
                         # Checked each time, so that a prefill that is abandoned leaves no NaN.
                         if not tensors["finite"].read().all():
@@ -213,8 +146,9 @@ class DecoderRunner:
         self.cache.states.fill(free, self.cache.prefill_states)
         self.last_binding = self.runner.binding(PREFILL)
         self._penalties[free].fill(tensors["penalties"])
-        self._slots.append(_Slot(len(prompt), int(prompt.positions.max()) + 1, penalty))
-        yield _predictions(results, tensors["logits"])[0]
+        seen = set(prompt.token_ids.tolist() if penalty != 1 else ())
+        self._slots.append(_Slot(len(prompt), int(prompt.positions.max()) + 1, penalty, seen))
+        yield predictions_of(results, tensors["logits"])[0]
 
     def can_start_at(self, prompt: Prompt, row: int) -> bool:
         """Whether prefill may resume at position `row`. The last token must be computed.
@@ -225,28 +159,83 @@ class DecoderRunner:
         return row < len(prompt) and not any(run.start < row == run.stop - 1 for run in runs)
 
     def decode(self, token_ids: Sequence[int]) -> list[Prediction]:
-        """Append one token to every slot."""
-        slots = self._slots
-        for index, (slot, token_id) in enumerate(zip(slots, token_ids, strict=True)):
-            if slot.length >= self._max_context:  # TensorRT would drop the token silently
-                raise ValueError(f"slot {index} already holds {slot.length} rows")
-            if slot.penalty != 1:
-                self._penalties[index][token_id].fill(slot.penalty)
-        spare = range(len(slots), self._padded(len(slots)))
-        lengths = [slot.length for slot in slots] + [self._unfinished.get(n, 0) for n in spare]
-        step, zeros = self._step_for(len(lengths), max(lengths)), [0] * len(spare)
-        positions = [slot.next_position for slot in slots]
-        self._fill(step, [*token_ids, *zeros], positions + zeros, lengths)
-        step.run()
-        for slot in slots:
-            slot.length += 1
-            slot.next_position += 1
-        self.last_binding = step.binding
-        results = [array[: len(slots)].copy() for array in step.results.values()]
-        return _predictions(results, step.binding.tensors["logits"])
+        """Append one token to every slot. None may be `behind`."""
+        predictions = self._run(range(len(self._slots)), [[each] for each in token_ids], 1)
+        for slot in self._slots:
+            slot.grow(1)
+        self._kept = [1] * len(token_ids)
+        return predictions[: len(token_ids)]
+
+    def behind(self, slot: int) -> int:
+        """How many accepted tokens the slot's next pass must take again."""
+        return len(self._slots[slot].pending)
+
+    def most_width(self, slots: range) -> int:
+        """The most tokens that one pass can now add to each of `slots`."""
+        width = self._most_width(len(batch := self._batch_of(slots)))
+        room = self._max_context - max(map(self._length_of, batch))
+        return width if room >= width else 1 if self._pads else room
+
+    def padded_width(self, width: int, most: int) -> int:
+        return min(width + -width % WIDTH_MULTIPLE, most) if self._pads and width > 1 else width
+
+    def verify(
+        self, slots: range, runs: Sequence[Sequence[int]], width: int
+    ) -> list[list[Prediction]]:
+        """Score each slot's newest token and the drafts after it, in one pass. Then call `keep`.
+
+        A slot gets a prediction for each token that fits in `width`, after those it is `behind`.
+        """
+        for index, run in zip(slots, runs, strict=True):
+            if self.is_recurrent and len(run) > 1:
+                self.cache.saved_states.fill(index, self.cache.states, index)
+        scored, results = self._run(slots, runs, width), []
+        for number, (index, run) in enumerate(zip(slots, runs, strict=True)):
+            slot = self._slots[index]
+            own = scored[number * width : (number + 1) * width][len(slot.pending) :][: len(run)]
+            if slot.penalty != 1:  # the graph gives every token the penalties of the first
+                news = ({*run[1 : count + 1]} - slot.seen for count in range(len(own)))
+                own = [
+                    each.penalising(new, slot.penalty) for each, new in zip(own, news, strict=True)
+                ]
+            results.append(own)
+        return results
+
+    def keep(self, counts: Sequence[int]) -> None:
+        """Take back all but the first `counts` tokens of each run that `verify` was just given."""
+        rows, self._kept = self._rows, []
+        for index, (count, taken) in enumerate(
+            zip(counts, rows.token_ids, strict=False), rows.first_slot
+        ):
+            slot = self._slots[index]
+            self._kept.append(kept := min(len(slot.pending) + count, len(taken)))
+            self._penalise(index, taken[:kept])
+            if self.is_recurrent and kept < len(taken):
+                self.cache.states.fill(index, self.cache.saved_states, index)
+                slot.pending = [*taken[:kept]]
+            else:  # later keys and values are masked, and then overwritten
+                slot.grow(kept)
+                del slot.pending[:kept]
+
+    def guesses(self, newest: Sequence[int]) -> Iterator[list[Prediction]]:
+        """The drafter's guesses for the last pass's slots: the token after `newest`, and so on."""
+        assert self.drafter is not None
+        rows, states = self._rows, self.last_binding.tensors[HIDDEN_STATES]
+        slots = self._slots[rows.first_slot :][: len(newest)]
+        shifted = [
+            [*taken[1:kept], slot.pending[0] if slot.pending and kept == len(taken) else token_id]
+            for taken, kept, slot, token_id in zip(
+                rows.token_ids, self._kept, slots, newest, strict=False
+            )
+        ]
+        for guesses in self.drafter.guesses(rows, shifted, states):
+            for slot, guess in zip(slots, guesses, strict=True):
+                slot.has_nan |= not guess.finite
+            yield guesses
 
     def release(self, slot: int, tainted: bool = False) -> None:
         """Free a slot; the last one moves into the gap. `tainted` means it may hold NaNs."""
+        tainted |= self._slots[slot].has_nan
         moved, last = self._slots.pop(), len(self._slots)
         if slot != last:
             self._slots[slot] = moved
@@ -276,20 +265,39 @@ class DecoderRunner:
     def _padded(self, batch: int) -> int:
         return min(1 << (batch - 1).bit_length(), self._max_batch) if self._pads else batch
 
-    def _step_for(self, batch: int, longest: int) -> DecodeStep:
-        key = batch, window = batch, self.cache.window(longest)
-        if key not in self._steps:
-            profile = self.runner.profile_for(DECODE, batch=batch, window=window)
-            slots = self.cache.decoding(batch, longest)
-            given = {"penalties": self._penalties.rows(0, batch)}
-            self._steps[key] = DecodeStep(self.runner, profile, batch, slots, _STEP_INPUTS, given)
-        return self._steps[key]
+    def _batch_of(self, slots: range) -> range:
+        """`slots` and the padding after them. A sequence that is verified alone has none."""
+        return slots if len(slots) == 1 else range(self._padded(len(slots)))
 
-    def _fill(
-        self, step: DecodeStep, token_ids: list[int], positions: list[int], lengths: list[int]
-    ) -> None:
-        inputs = step.inputs
-        inputs["token_ids"][:, 0] = token_ids
-        inputs["merge_index"].fill(TEXT_ROW)
-        inputs["angles"][:, 0] = self._angles.of_text(positions)
-        inputs["past_lengths"][:] = lengths
+    def _length_of(self, slot: int) -> int:
+        return (
+            self._slots[slot].length if slot < len(self._slots) else self._unfinished.get(slot, 0)
+        )
+
+    def _most_width(self, batch: int) -> int:
+        verify = self.runner.profiles.get(VERIFY)
+        if verify is None or batch > (verify["batch"].max if self.verifies_batches else 1):
+            return 1
+        return min(verify["sequence"].max, verify["scored"].max // batch)
+
+    def _penalise(self, index: int, token_ids: Iterable[int]) -> None:
+        if (slot := self._slots[index]).penalty != 1:
+            for token_id in {*token_ids} - slot.seen:
+                self._penalties[index][token_id].fill(slot.penalty)
+                slot.seen.add(token_id)
+
+    def _run(self, slots: range, runs: Sequence[Sequence[int]], width: int) -> list[Prediction]:
+        token_ids, positions, batch = [], [], self._batch_of(slots)
+        for index, run in zip(slots, runs, strict=True):
+            slot = self._slots[index]
+            if slot.length + width > self._max_context:  # TensorRT would drop the token silently
+                raise ValueError(f"slot {index} already holds {slot.length} rows")
+            self._penalise(index, run[:1])
+            token_ids.append([*slot.pending, *run][:width])
+            positions.append(slot.next_position)
+        spare, lengths = len(batch) - len(slots), [*map(self._length_of, batch)]
+        self._rows = Rows(
+            batch.start, width, token_ids + [[0]] * spare, lengths, positions + [0] * spare
+        )
+        self.last_binding, predictions = self._steps.run(self._rows)
+        return predictions

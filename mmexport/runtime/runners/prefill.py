@@ -7,13 +7,14 @@ import numpy as np
 
 from mmexport.runtime.backends.base import Tensor
 from mmexport.runtime.bundle.components import Profile
-from mmexport.runtime.bundle.contract import FIRST_QUERY_ROW, PREFILL
+from mmexport.runtime.bundle.contract import FIRST_QUERY_ROW, PREFILL, TOKEN_MASK
 from mmexport.runtime.bundle.manifest import Manifest
 from mmexport.runtime.bundle.preprocessing import RotaryAngles
 from mmexport.runtime.errors import non_finite_error
 from mmexport.runtime.inputs.prompt import Prompt
 from mmexport.runtime.runners.component import ComponentRunner
 from mmexport.runtime.runners.kv_cache import KVCache
+from mmexport.runtime.runners.step import last_rows
 from mmexport.runtime.utils import Array
 
 
@@ -33,6 +34,8 @@ def chunk_inputs(
             "merge_index": prompt.merge_index[None, chunk],
             "angles": angles(prompt.positions[:, chunk])[None],
             "past_lengths": np.array([start]),
+            TOKEN_MASK: np.ones((1, stop - start)),
+            **last_rows([stop - start], stop - start),
         }
 
 
@@ -43,7 +46,7 @@ def run_chunks(
     angles: RotaryAngles,
     slot: tuple[KVCache, int],
     media: Tensor | None,
-    constants: Mapping[str, Array],
+    constants: Mapping[str, Array | Tensor],
 ) -> Iterator[Mapping[str, Tensor]]:
     """Prefill the positions `rows`, yielding each chunk's tensors.
 
@@ -52,12 +55,12 @@ def run_chunks(
     cache, index = slot
     given = {} if media is None else {"media_rows": media}
     for inputs in chunk_inputs(prompt, rows, runner.component.profiles[PREFILL], angles):
-        sizes = {"batch": 1, "sequence": inputs["token_ids"].size, "media": 1}
+        sizes = {"batch": 1, "sequence": inputs["token_ids"].size, "scored": 1, "media": 1}
         slots = cache.prefilling(index, inputs["past_lengths"].item(), sizes["sequence"])
         binding = runner.binding(runner.profile_for(PREFILL, sequence=sizes["sequence"]))
         binding.bind(sizes, given, slots)
-        inputs |= constants
-        yield binding.run({name: inputs[name] for name in inputs if name in runner.ports})
+        own = {**inputs, **constants}
+        yield binding.run({name: own[name] for name in own if name in runner.ports})
 
 
 def expert_runs(prompt: Prompt) -> list[tuple[bool, range]]:

@@ -13,13 +13,13 @@ from safetensors.numpy import load_file, save
 from mmexport.runtime import __version__
 from mmexport.runtime.backends.base import HOST, Backend
 from mmexport.runtime.bundle.components import Component, use_of
-from mmexport.runtime.bundle.contract import DECODE, PREFILL, ROUTING_MARGIN
+from mmexport.runtime.bundle.contract import DECODE, PREFILL, ROUTING_MARGIN, TOKEN_MASK, VERIFY
 from mmexport.runtime.bundle.folder import Bundle
 from mmexport.runtime.disk_cache import DiskCacheEntry
 from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.runners.component import Binding, ComponentRunner, axis_sizes
-from mmexport.runtime.runners.decoder import DecodeStep
 from mmexport.runtime.runners.kv_cache import KVCache
+from mmexport.runtime.runners.step import DecodeStep
 from mmexport.runtime.runners.tolerances import (
     LEAST_TOLERANCES,
     TIE_MARGINS,
@@ -79,9 +79,10 @@ def that_fit(calls: Sequence[ProbeCall], component: Component) -> list[ProbeCall
 
 def _in_every_profile(runner: ComponentRunner, calls: Sequence[ProbeCall]) -> Iterator[ProbeCall]:
     """Each decode profile has kernels of its own, so it repeats each run of steps."""
-    for profile, group in groupby(that_fit(calls, runner.component), lambda call: call.profile):
-        names = runner.profiles_for(DECODE) if profile == DECODE else [profile]
-        yield from (replace(call, profile=name) for name, call in product(names, group))
+    fitting = that_fit(calls, runner.component)
+    for are_steps, group in groupby(fitting, lambda call: call.profile in (DECODE, VERIFY)):
+        for name, call in product(runner.profiles_for(DECODE) if are_steps else [""], group):
+            yield replace(call, profile=name) if call.profile == DECODE else call
 
 
 def run_probe(
@@ -100,10 +101,10 @@ def run_probe(
         past = inputs["past_lengths"].item() if cache else 0
         if cache and not past:
             cache.prefill_states.zero(0)
-        if cache and use_of(call.profile) == DECODE:
+        if cache and use_of(call.profile) in (DECODE, VERIFY):
             least = runner.profiles[call.profile]["window"].min
-            slots = cache.decoding(1, max(past, least - 1))
-            step = DecodeStep(runner, call.profile, 1, slots, inputs, {})
+            slots = cache.decoding(range(1), max(past, least - 1), sizes["sequence"])
+            step = DecodeStep(runner, call.profile, sizes, slots, inputs, {})
             for name, values in inputs.items():
                 step.inputs[name][...] = values
             before = cache.states.like(1)
@@ -111,7 +112,7 @@ def run_probe(
             for _ in range(1 if runner.last_memory is HOST else 2):  # the second is the capture's
                 cache.states.fill(0, before)
                 step.run()
-            decoded = past + 1
+            decoded = past + round(inputs.get(TOKEN_MASK, np.ones(sizes["sequence"])).sum())
             yield step.binding
         else:
             rows = {"sequence": sizes["sequence"]} if cache else {}

@@ -10,7 +10,7 @@ import numpy as np
 
 from mmexport.runtime.bundle.manifest import SamplingDefaults
 from mmexport.runtime.errors import MMExportError
-from mmexport.runtime.runners.decoder import Prediction
+from mmexport.runtime.runners.prediction import Prediction
 from mmexport.runtime.sampling.params import SamplingParams
 from mmexport.runtime.sampling.vocabulary import Vocabulary
 from mmexport.runtime.utils import Array
@@ -73,7 +73,7 @@ class Sampler:
                 f"logit_bias has token {last}, and the last is {vocabulary.size - 1}"
             )
         schema = settings.json_schema
-        self._grammar = None if schema is None else vocabulary.grammar(schema, begun)
+        self.grammar = None if schema is None else vocabulary.grammar(schema, begun)
         if settings.logprobs is not None:
             _ = vocabulary.tokens  # slow the first time, so keep it off the loop's thread
 
@@ -84,13 +84,13 @@ class Sampler:
     @property
     def is_complete(self) -> bool:
         """Whether the schema allows nothing more."""
-        return self._grammar is not None and self._grammar.is_complete
+        return self.grammar is not None and self.grammar.is_complete
 
     def __call__(self, prediction: Prediction, is_reasoning: bool = False) -> int:
         """A schema leaves reasoning free, except that an answer must follow it."""
         settings, token_id = self._settings, self._draw(self._adjusted(prediction, is_reasoning))
-        if self._grammar and not is_reasoning:
-            self._grammar.accept(token_id)
+        if self.grammar and not is_reasoning:
+            self.grammar.accept(token_id)
         if settings.presence_penalty or settings.frequency_penalty:
             is_new = token_id not in self._seen
             penalty = settings.frequency_penalty + is_new * settings.presence_penalty
@@ -103,11 +103,11 @@ class Sampler:
 
         A mask keeps the order of the graph's best candidates. Offsets do not, and need all logits.
         """
-        if not self._grammar and not self._offsets:
+        if not self.grammar and not self._offsets:
             return prediction
         allowed = None
-        if self._grammar:
-            allowed = self._all_but_ends if is_reasoning else self._grammar.allowed()
+        if self.grammar:
+            allowed = self._all_but_ends if is_reasoning else self.grammar.allowed()
         kept = slice(0) if self._offsets or allowed is None else allowed[prediction.top_ids]
         candidates = prediction.top_ids[kept], prediction.top_logits[kept]
         return _Adjusted(*candidates, prediction, allowed, self._offsets)

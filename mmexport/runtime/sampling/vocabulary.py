@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.inputs.chat_template import broken, pattern_of
 from mmexport.runtime.result import Logprob
-from mmexport.runtime.runners.decoder import Prediction
+from mmexport.runtime.runners.prediction import Prediction
 from mmexport.runtime.sampling.schema import SchemaError, unwrapped
 from mmexport.runtime.utils import Array
 
@@ -55,6 +55,14 @@ class Grammar:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
         return np.unpackbits(bits, count=self._size, bitorder="little").view(bool)
+
+    def forced(self) -> list[int]:
+        """The tokens that must come next."""
+        return self._matcher.compute_ff_tokens()
+
+    def count_allowed(self, token_ids: list[int]) -> int:
+        """How many of these tokens may come next, one after another."""
+        return self._matcher.validate_tokens(token_ids) if token_ids else 0
 
     def accept(self, token_id: int) -> None:
         self._matcher.consume_token(token_id)

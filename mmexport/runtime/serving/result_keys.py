@@ -23,7 +23,8 @@ IDS = ("id", "custom_id")
 _NOT_THE_MODEL: dict[str, Any] = {
     **dict.fromkeys(("format_version", "mmexport_version", "source", "ceilings", "quality"), True),
     **dict.fromkeys(("sampling", "tower", "decoders", "devices", "file_sizes", "digests"), True),
-    "limits": {"max_batch"},
+    "drafter": True,
+    "limits": {"max_batch", "max_draft_tokens"},
 }
 
 

@@ -18,6 +18,8 @@ COUNTERS = {
     "prompt_tokens_total": "Prompt tokens of answered requests, media included",
     "cached_tokens_total": "Those of them that came from the prefix cache",
     "generated_tokens_total": "Tokens that were generated",
+    "drafted_tokens_total": "Draft tokens that were checked, in answered requests",
+    "accepted_tokens_total": "Those of them that were accepted",
 }
 GAUGES = {
     "requests_running": "Requests that have a slot in the batch",
@@ -103,6 +105,8 @@ class Service:
             self.metrics.add("generated_tokens_total", tokens)
         self.metrics.add("prompt_tokens_total", result.prompt_tokens)
         self.metrics.add("cached_tokens_total", result.cached_tokens)
+        self.metrics.add("drafted_tokens_total", result.drafted_tokens)
+        self.metrics.add("accepted_tokens_total", result.accepted_tokens)
         ticket.waited += result.queue_seconds
         return result
 

@@ -103,4 +103,8 @@ def _usage(result: Result) -> dict[str, Any]:
         "completion_tokens": len(result.token_ids),
         "total_tokens": result.prompt_tokens + len(result.token_ids),
         "prompt_tokens_details": {"cached_tokens": result.cached_tokens},
+        "completion_tokens_details": {
+            "accepted_prediction_tokens": result.accepted_tokens,
+            "rejected_prediction_tokens": result.drafted_tokens - result.accepted_tokens,
+        },
     }
