@@ -34,11 +34,11 @@ UNSEEN_QUESTIONS = ("Can you describe this picture?", "What do you notice here? 
 ANSWER_TOKENS, BATCH, RTX = 128, 10, Target.TENSORRT_RTX
 # By name: the scheme, and whether it is calibrated.
 BUILDS = {
-    "int8, plain": ("int8", False),
+    "int8, no samples": ("int8", False),
     "int8": ("int8", True),
     "w8a8": ("w8a8", True),
     "fp8": ("fp8", True),
-    "int4, plain": ("int4", False),
+    "int4, no samples": ("int4", False),
     "int4": ("int4", True),
 }
 COLUMNS = ("scheme", "weights over fp32", "decoder bits", "build", "cpu: top-1, KL")

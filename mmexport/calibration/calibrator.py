@@ -36,6 +36,13 @@ def _decoder_bytes(model: Executor, prompt: Prompt, is_held_out: bool) -> int:
     return 4 * (values + (ANSWER_TOKENS * int(logits.shape[1]) if logits and is_held_out else 0))
 
 
+def _for_sampling(logits: torch.Tensor, ends: Sequence[int], seed: Sequence[int]) -> torch.Tensor:
+    """Logits whose largest is a draw from their softmax, and no end token."""
+    noise = np.random.default_rng(seed).gumbel(size=len(logits))
+    noise[[each for each in ends if each < len(noise)]] = -np.inf
+    return logits + torch.from_numpy(noise)
+
+
 class Calibrator:
     """Gathers activation statistics on `calibration_set`, and reference outputs on `held_out`."""
 
@@ -47,7 +54,10 @@ class Calibrator:
         scratch: TensorStore,
         device: torch.device,
         progress: Callable[[str], None],
+        improvises: bool = False,
     ) -> None:
+        """If it `improvises`, the answers to calibrate on are sampled, and run to full length."""
+        self._improvises = improvises
         self._modules, self._scratch = modules, scratch
         self._samples = list(dict.fromkeys([*held_out, *calibration_set]))
         self._calibration_set = {self._samples.index(sample) for sample in calibration_set}
@@ -137,7 +147,7 @@ class Calibrator:
             seen.clear()
 
     def _answered(self, model: Executor, expected: TensorStore) -> list[Prompt]:
-        """Return each prompt extended by its greedy answer, and save the held-out logits."""
+        """Return each prompt extended by its answer, and save the held-out logits."""
         self._progress(f"answering {len(self.prompts)} samples with the unquantised model")
         manifest, answers = model.manifest, [list[int]() for _ in self.prompts]
 
@@ -146,6 +156,10 @@ class Calibrator:
             if number < self._held_out:
                 expected["logits", number, len(answer)] = {"logits": logits}
             room = min(ANSWER_TOKENS, manifest.limits.max_context - len(self.prompts[number]))
+            if self._improvises and number >= self._held_out:
+                logits = _for_sampling(
+                    logits, manifest.sampling.end_token_ids, (number, len(answer))
+                )
             token = int(logits.argmax())
             if token in manifest.sampling.end_token_ids or len(answer) + 1 >= room:
                 return None

@@ -14,6 +14,7 @@ from mmexport.calibration.evaluate import ANSWER_TOKENS, batch_that_fits, measur
 from mmexport.calibration.layerwise import TensorStore
 from mmexport.calibration.quantizer import Quantizer
 from mmexport.calibration.samples import Sample, hold_out, read_samples, request_or_sample
+from mmexport.calibration.synthetic import synthetic_samples
 from mmexport.export.options import LimitOptions, Progress, QuantizationOptions
 from mmexport.export.plan.limits import with_images_within, with_limits
 from mmexport.export.portable.source_model import SourceModel
@@ -92,6 +93,9 @@ class Calibration:
             for each in manifest.components
         }
         self._modules = {n: Modules(self._steps[n], self._floats[n].read) for n in self._steps}
+        # Plain rounding is good at 8 bits, but not at 4.
+        schemes = map(wanted.scheme_of, self._steps)
+        self._improvises = wanted.calibration is None and Scheme.INT4 in schemes
         self._calibration_set, self._held_out = self._read_samples()
         self._scratch, self._expected = (
             TensorStore(workspace.scratch / "activations"),
@@ -104,6 +108,7 @@ class Calibration:
             self._scratch,
             self._device,
             progress,
+            self._improvises,
         )
         self._calibrator.read_samples(self._in_torch(self._modules, manifest))
         # Keyed by the samples' content, since file names and times do not identify it.
@@ -164,12 +169,13 @@ class Calibration:
     @cached_property
     def _quantizers(self) -> dict[str, Quantizer]:
         """Each quantised component's quantiser. First use runs calibration on the whole model."""
-        samples, quantizers = len(self._calibration_set) if self._wanted.calibration else 0, {}
+        quantizers = {}
         for name, store in self._floats.items():
             self._progress(f"reading the {name}'s weights")
             store.write(weights_of(self._steps[name]), self._checkpoint)
             if (scheme := self._wanted.scheme_of(name)) != Scheme.NONE:
-                modules = self._modules[name]
+                is_fitted = self._wanted.calibration or scheme == Scheme.INT4
+                modules, samples = self._modules[name], len(self._calibration_set) * bool(is_fitted)
                 quantizers[name] = Quantizer(
                     name, modules, scheme, samples, store.dtype, self._scratch
                 )
@@ -190,9 +196,12 @@ class Calibration:
     def _read_samples(self) -> tuple[list[Sample], list[Sample]]:
         wanted, specs = self._wanted, self._manifest.media
         if wanted.calibration is None:
-            self._progress("note: without --calibration, weights are rounded plainly")
+            how = (
+                "are fitted to the model's own text" if self._improvises else "are rounded plainly"
+            )
+            self._progress(f"note: without --calibration, weights {how}")
             own = [Sample("the built-in request", partial(request_or_sample, specs, None, []))]
-            return own, own
+            return synthetic_samples(specs) if self._improvises else own, own
         samples = read_samples(wanted.calibration, specs, wanted.samples)
         return hold_out(samples) if wanted.quantizes else (samples, [])
 
