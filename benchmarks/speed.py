@@ -1,42 +1,57 @@
-"""fp32 and w8a8 bundles on the CPU, beside transformers in fp32 and, for SmolVLM, llama.cpp."""
+"""Bundles on the CPU through `Pipeline`, beside transformers in fp32 and llama.cpp."""
 
 import argparse
 import shutil
-import sys
-from functools import partial
+import statistics
 from pathlib import Path
 
 from benchmarks import llama_cpp
 from benchmarks.commands import mmexport, scratch_folder
 from benchmarks.quantization import MODEL, write_requests
+from benchmarks.turns import in_turns, spread, through
+from mmexport import Pipeline
 from mmexport.calibration.samples import PROMPT
-from mmexport.diagnostics.bench import Timing, bench, contender_of, speedup
-from mmexport.diagnostics.roofline import bytes_per_token
+from mmexport.diagnostics.bench import median_of, speedup, transformers_contender
+from mmexport.diagnostics.roofline import bandwidth, bytes_per_token
+from mmexport.runtime.backends.base import HOST
 from mmexport.runtime.bundle.folder import Bundle
-from mmexport.runtime.enums import Target
-from mmexport.runtime.executor.executor import Executor
-from mmexport.runtime.options import LoadOptions
+from mmexport.runtime.utils import compute_threads
 from tests.helpers import published
 from tests.helpers.media_files import write_audio
-from tests.helpers.support import CAT, PHOTOS, ask, speech
+from tests.helpers.support import CAT, PHOTOS, ask, photo, speech
 
 SMOLVLM, NEW_TOKENS = "SmolVLM-256M", 64
-MODELS, SCHEMES = (SMOLVLM, "Qwen2-VL-2B", "GLM-ASR-Nano"), ("fp32", "w8a8")
+MODELS, SCHEMES = (SMOLVLM, "Qwen2-VL-2B", "GLM-ASR-Nano"), ("fp32", "w8a8", "int4")
 RATIOS = ("tower", "first_token", "decode", "request")
-CPU = LoadOptions(target=Target.CPU).without_caches()
+TILES = 3  # the fewest that both sides give an image: llama.cpp adds an overview even to one
+PLAIN = {"target": "cpu", "prefix_cache": 0, "tower_cache": 0, "draft_tokens": 0}
+IN_FULL = {
+    "max_new_tokens": NEW_TOKENS,
+    "ignore_eos": True,
+    "temperature": 0,
+    "repetition_penalty": 1,
+}
 
 
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=MODELS, default=SMOLVLM, help="others: random weights")
-    parser.add_argument("--scheme", action="append", choices=SCHEMES, help="default: both")
+    parser.add_argument("--scheme", action="append", choices=SCHEMES, help="default: all")
     parser.add_argument("--runs", type=int, default=9, help="timed, after one warm-up")
-    parser.add_argument("--llama-cpp", nargs=3, metavar=("MTMD_CLI", "MODEL.gguf", "MMPROJ.gguf"))
+    parser.add_argument("--llama-cpp", nargs=2, metavar=("MTMD_CLI", "MMPROJ.gguf"))
+    parser.add_argument(
+        "--gguf",
+        nargs=2,
+        action="append",
+        default=[],
+        metavar=("SCHEME", "MODEL.gguf"),
+        help="llama.cpp's peer of one of our schemes",
+    )
     parser.add_argument("--chart", type=Path, help="an SVG file to draw")
     parser.add_argument("--keep", type=Path, help="a folder of bundles, to fill or to use again")
     options = parser.parse_args()
-    if options.llama_cpp and options.model != SMOLVLM:
-        parser.error(f"--llama-cpp goes with {SMOLVLM}")
+    if bool(options.llama_cpp) != bool(options.gguf) or (options.gguf and options.model != SMOLVLM):
+        parser.error(f"--llama-cpp and --gguf go together, and with {SMOLVLM}")
     return options
 
 
@@ -45,7 +60,8 @@ def prepare(model, folder):
     folder.mkdir(parents=True, exist_ok=True)
     if model == SMOLVLM:
         samples = write_requests(folder / "requests.jsonl")
-        return MODEL, ["--max-image-tokens", 64], samples, ask(PROMPT, CAT)
+        photo(CAT).crop((0, 40, 450, 265)).save(image := folder / "wide.png")
+        return MODEL, ["--max-image-tokens", 320], samples, ask(PROMPT, str(image))
     if not (source := folder / model).exists():
         published.write(model, source)
     (samples := folder / f"{model} samples").mkdir(exist_ok=True)  # few: the weights are random
@@ -64,7 +80,8 @@ def bundles_of(options, folder):
     bundles = {}
     for scheme in options.scheme or SCHEMES:
         if not (path := folder / f"{options.model} {scheme}").exists():
-            quantize = ["--quantize", scheme, "--calibration", samples] * (scheme != "fp32")
+            quantize = ["--quantize", scheme] * (scheme != "fp32")
+            quantize += ["--calibration", samples] * (scheme == "w8a8")
             run = mmexport("build", source, "-o", path, "--target", "cpu", *limits, *quantize)
             print(f"building {scheme}: {run.seconds:.0f} s, {run.peak_gb:.1f} GB", flush=True)
         bundles[f"mmexport {scheme}"] = Bundle.open(path)
@@ -72,34 +89,44 @@ def bundles_of(options, folder):
 
 
 def measure(options, folder):
-    """All sides take turns in one rotation. Prints a table, and returns each one's timing."""
+    """Prints each side's timings and our speed-ups, and returns each side's medians."""
     bundles, messages = bundles_of(options, folder)
-    (first, bundle), *others = bundles.items()
-    peers = {name: contender_of(Executor.load(b, CPU), messages, NEW_TOKENS) for name, b in others}
-    if options.llama_cpp:
-        peers["llama.cpp"] = llama_cpp.contender(*options.llama_cpp, CAT, PROMPT, NEW_TOKENS)
-    baseline, progress = bundle.manifest.source, partial(print, file=sys.stderr)
-    report = bench(bundle, CPU, messages, NEW_TOKENS, options.runs, baseline, progress, peers)
-    report[first] = report["mmexport"]
-    timings = {name: Timing(**report[name]) for name in (first, "transformers", *peers)}
-    bandwidth = report["ceilings"]["bandwidth_bytes_per_second"]
-    print(f"\n{report['threads']} threads, {bandwidth / 1e9:.1f} GB/s\n")
-    print(f"| | {' | '.join(RATIOS)} | share of bandwidth |\n{'|---' * 6}|".replace("_", " "))
-    for name, bundle in bundles.items():
-        read = bytes_per_token(bundle.manifest, report["prompt_tokens"] + NEW_TOKENS // 2)
-        own = timings[name]
-        print(row_of(name, own), f"{own.decode_tokens_per_second * read / bandwidth:.0%} |")
-        for other in (each for each in timings if each not in bundles):
-            print(row_of(other, timings[other], speedup(own, timings[other])), "|")
-    return timings
+    sides = {
+        n: through(Pipeline(b.folder, **PLAIN), messages, **IN_FULL) for n, b in bundles.items()
+    }
+    first = next(iter(bundles.values())).manifest
+    sides["transformers"] = transformers_contender(first, first.source, False, messages, NEW_TOKENS)
+    pairs = [(name, "transformers") for name in bundles]
+    for scheme, model in options.gguf:
+        (binary, projector), name = options.llama_cpp, f"llama.cpp {Path(model).stem}"
+        request = folder / "wide.png", PROMPT, NEW_TOKENS, TILES
+        sides[name] = llama_cpp.contender(binary, model, projector, *request)
+        pairs.append((f"mmexport {scheme}", name))
+    answers, timings = in_turns(sides, options.runs)
+    rate = statistics.median(bandwidth(HOST) for _ in range(5))
+    print(f"\n{compute_threads()} threads, {rate / 1e9:.1f} GB/s\n")
+    heading = f"| | {' | '.join(RATIOS).replace('_', ' ')} |"
+    print(f"{heading} share of bandwidth |\n{'|---' * 6}|")
+    for name, own in timings.items():
+        share = ""
+        if name in bundles:
+            context = answers[name].prompt_tokens + NEW_TOKENS // 2
+            read = bytes_per_token(bundles[name].manifest, context)
+            share = f"{median_of(own).decode_tokens_per_second * read / rate:.0%}"
+        print(f"| {name} | {' | '.join(cells_of(own))} | {share} |")
+    print(f"\n{heading}\n{'|---' * 5}|")
+    for ours, theirs in pairs:
+        ratios = list(map(speedup, timings[ours], timings[theirs]))
+        cells = (spread([each[key] for each in ratios], unit="x") for key in RATIOS)
+        print(f"| {ours} over {theirs} | {' | '.join(cells)} |")
+    return {name: median_of(own) for name, own in timings.items()}
 
 
-def row_of(name, timing, ratios=None):
-    cells = [f"{timing.tower_seconds:.2f} s", f"{timing.first_token_seconds:.2f} s"]
-    cells += [f"{timing.decode_tokens_per_second:.1f} tok/s", f"{timing.request_seconds:.2f} s"]
-    if ratios:
-        cells = [f"{own} (**{ratios[key]:.2f}x**)" for own, key in zip(cells, RATIOS, strict=True)]
-    return f"| {name} | {' | '.join(cells)} |"
+def cells_of(timings):
+    yield spread([each.tower_seconds for each in timings], unit=" s")
+    yield spread([each.first_token_seconds for each in timings], unit=" s")
+    yield spread([each.decode_tokens_per_second for each in timings], 0, " tok/s")
+    yield spread([each.request_seconds for each in timings], unit=" s")
 
 
 def draw(timings, title, path):
@@ -109,7 +136,7 @@ def draw(timings, title, path):
     names = sorted(timings, key=lambda name: -timings[name].request_seconds)
     firsts = [timings[name].first_token_seconds for name in names]
     wholes = [timings[name].request_seconds for name in names]
-    axes = (figure := Figure((7, 2.4), layout="tight")).subplots()
+    axes = (figure := Figure((7, 3), layout="tight")).subplots()
     bars = axes.barh(names, wholes, color="#9ecae1", label=f"{NEW_TOKENS} tokens")
     axes.barh(names, firsts, color="#3182bd", label="first token")
     axes.bar_label(bars, fmt=" %.2f s")

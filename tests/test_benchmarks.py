@@ -21,12 +21,12 @@ def test_a_short_soak_loses_no_request(bundle, tmp_path):
     assert counted["cancelled"]
 
 
-def test_llama_cpp_is_timed_per_tile_and_refused_with_more_tiles_than_we_take():
+def test_llama_cpp_is_timed_by_its_log_and_refused_with_other_tiles_than_ours():
     tile = "mtmd batch encoding done in 2000 ms\n"
     totals = (
         "print: prompt eval time =    4500.00 ms /   144 tokens\n"
         "print:        eval time =     630.00 ms /    63 runs (  100.00 tokens per second)\n"
     )
-    assert llama_cpp.timing_in(2 * tile + totals, 64) == Timing(0, 2, 0.25, 2.25, 100, 2.88)
+    assert llama_cpp.timing_in(2 * tile + totals, 64, 2) == Timing(0, 4, 0.5, 4.5, 100, 5.13)
     with pytest.raises(SystemExit, match="13 tiles"):
-        llama_cpp.timing_in(13 * tile + totals, 64)
+        llama_cpp.timing_in(13 * tile + totals, 64, 2)

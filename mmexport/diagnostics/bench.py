@@ -17,7 +17,7 @@ from mmexport.diagnostics.roofline import (
 )
 from mmexport.runtime.backends.base import HOST
 from mmexport.runtime.backends.cuda import Cuda
-from mmexport.runtime.backends.selection import SelectedBackends, select_backends
+from mmexport.runtime.backends.selection import select_backends
 from mmexport.runtime.bundle.folder import Bundle
 from mmexport.runtime.bundle.manifest import Manifest, Source
 from mmexport.runtime.enums import Target
@@ -55,7 +55,6 @@ def bench(
     runs: int,
     baseline: Source | None,
     progress: Callable[[str], None],
-    peers: Mapping[str, Contender] | None = None,
 ) -> dict[str, Any]:
     """Report median timings over `runs`, after a warm-up.
 
@@ -77,8 +76,9 @@ def bench(
         contenders: dict[str, Contender] = {"mmexport": contender_of(model, messages, new_tokens)}
         warm_ups = {"mmexport": contenders["mmexport"]()[0]}
     if baseline is not None:
-        contenders["transformers"] = _transformers(bundle, chosen, baseline, messages, new_tokens)
-    contenders |= peers or {}
+        contenders["transformers"] = transformers_contender(
+            manifest, baseline, chosen.decoder != Target.CPU, messages, new_tokens
+        )
     warm_ups |= {name: each()[0] for name, each in contenders.items() if name not in warm_ups}
 
     timings: dict[str, list[Timing]] = {name: [] for name in contenders}
@@ -88,7 +88,7 @@ def bench(
         bandwidths.append(bandwidth(memory))
         for name, contender in contenders.items():
             timings[name].append(contender()[1])
-    medians = {name: _median(each) for name, each in timings.items()}
+    medians = {name: median_of(each) for name, each in timings.items()}
     ours, memory_rate = medians["mmexport"], statistics.median(bandwidths)
     read = bytes_per_token(manifest, len(prompt) + new_tokens // 2)
     ceilings = {
@@ -160,18 +160,15 @@ def contender_of(model: Executor, messages: Messages, new_tokens: int) -> Conten
     return ours
 
 
-def _transformers(
-    bundle: Bundle, chosen: SelectedBackends, source: Source, messages: Messages, new_tokens: int
+def transformers_contender(
+    manifest: Manifest, source: Source, on_gpu: bool, messages: Messages, new_tokens: int
 ) -> Contender:
     import torch  # only a baseline needs it
 
     from mmexport.export.verify.reference import Reference
 
     torch.set_num_threads(compute_threads())  # match ONNX Runtime, which ignores OMP_NUM_THREADS
-    manifest = bundle.manifest
-    reference = Reference(
-        source, manifest, manifest.precision, on_gpu=chosen.decoder != Target.CPU, for_timing=True
-    )
+    reference = Reference(source, manifest, manifest.precision, on_gpu=on_gpu, for_timing=True)
 
     def theirs() -> tuple[list[int], Timing]:
         started = time.perf_counter()
@@ -185,7 +182,7 @@ def _transformers(
     return theirs
 
 
-def _median(timings: list[Timing]) -> Timing:
+def median_of(timings: list[Timing]) -> Timing:
     return Timing(*map(statistics.median, zip(*map(astuple, timings), strict=True)))
 
 
