@@ -20,6 +20,7 @@ from mmexport.runtime.backends.ort import OrtBackend
 from mmexport.runtime.bundle.folder import Bundle
 from mmexport.runtime.bundle.manifest import Source
 from mmexport.runtime.enums import Precision, Scheme, Target
+from tests.helpers import drafters
 from tests.helpers.coverage import has_engines
 from tests.helpers.executions import VARIANTS
 from tests.helpers.families import WRITERS, short_answers, write_samples
@@ -106,7 +107,7 @@ def checkpoint(kept):
     def get(name):
         if name.startswith(SHARED):
             return shared_reference() / name.removeprefix(SHARED) / "checkpoint"
-        return once(name, WRITERS[name])
+        return once(name, (WRITERS | drafters.WRITERS)[name])
 
     return get
 

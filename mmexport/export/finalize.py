@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 
 import onnx_ir as ir
 
 from mmexport.export.engines.builder import EngineJob
 from mmexport.export.engines.cache import cached_engine, find_engine
-from mmexport.export.lowering.lower import lower, ports_of, stage_graph
+from mmexport.export.lowering.lower import allow_batches_of_drafts, lower, ports_of, stage_graph
 from mmexport.export.lowering.weights import write_derived
 from mmexport.export.options import BuildOptions, Progress
 from mmexport.export.plan.budget import check_built
@@ -16,6 +17,7 @@ from mmexport.export.plan.stages import StagePlan, StagePlans
 from mmexport.export.verify.probes import check_probes
 from mmexport.export.workspace import check_disk, flush, link
 from mmexport.runtime.bundle.components import Component, Engine, Quality, Stage
+from mmexport.runtime.bundle.contract import VERIFY
 from mmexport.runtime.bundle.folder import TOKENIZER_FILE, Bundle, write_manifest
 from mmexport.runtime.bundle.manifest import Manifest
 from mmexport.runtime.bundle.memory_estimate import ENGINE_OVER_WEIGHTS
@@ -94,10 +96,18 @@ def lower_stages(
             lowering=plan.lowering,
             profiles=tuple(stage_profiles(component, target, plan.lowering).items()),
         )
-        (bundle.folder / stage.graph).unlink(missing_ok=True)  # it may be a hard link
-        ir.save(model, bundle.folder / stage.graph)
+        _save(model, bundle.folder / stage.graph)
+        is_batched = VERIFY in component.profiles and bundle.manifest.limits.max_batch > 1
+        if is_batched and allow_batches_of_drafts(model):
+            stage = stage.model_copy(update={"batch_graph": f"{name}.{target}.batch.onnx"})
+            _save(model, bundle.folder / str(stage.batch_graph))
         stages.append(stage)
     return stages
+
+
+def _save(model: ir.Model, path: Path) -> None:
+    path.unlink(missing_ok=True)  # it may be a hard link
+    ir.save(model, path)
 
 
 def _kept_stages(

@@ -93,10 +93,12 @@ class ModelDefinition:
     queries: Queries | None = None
     same_modules: tuple[tuple[str, ...], ...] = ()  # equivalent module names in a LoRA adapter
     token_rows: TokenRows | None = None
+    drafter: list[Step] = field(default_factory=list)
 
     @property
     def components(self) -> dict[str, list[Step]]:
         steps = {"tower": self.tower, "decoder": self.decoder, "media_decoder": self.media_decoder}
+        steps["drafter"] = self.drafter
         return {name: each for name, each in steps.items() if each}
 
 

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from mmexport.calibration import gptq, quantizer, smoothquant
+from mmexport.calibration.calibrator import Calibrator
 from mmexport.calibration.gptq import quantize_experts
 from mmexport.calibration.observers import MatrixStatistics
 from mmexport.calibration.rounding import InputRounding, round_to_nearest
@@ -23,6 +24,7 @@ from mmexport.runtime.enums import Lowering, Precision, Scheme, Target
 from mmexport.runtime.errors import MMExportError
 from tests.helpers import restored, source_model
 from tests.helpers.executions import RTX
+from tests.helpers.families import short_answers
 from tests.helpers.running import (
     TOLERANCES,
     distance_from_source,
@@ -213,12 +215,29 @@ def test_max_kl_discards_a_worse_bundle_and_unchanged_samples_are_not_studied_ag
     assert any("calibrating" in line for line in said)
 
 
-def test_without_samples_the_rounding_is_plain_and_says_so(checkpoint, tmp_path):
-    arguments = "--quantize", "int4", "--tower-quantize", "none", "--max-context", 48
+def test_without_samples_8_bits_are_rounded_plainly_and_say_so(checkpoint, tmp_path):
+    arguments = "--quantize", "int8", "--tower-quantize", "none", "--max-context", 48
     run = mmexport_here("build", checkpoint("qwen2_vl"), "-o", tmp_path / "bundle", *arguments)
     assert "without --calibration, weights are rounded plainly" in run.stderr
-    assert re.findall(r"scheme +(\w+), plain rounding", run.stdout) == ["int4"]
+    assert re.findall(r"scheme +(\w+), plain rounding", run.stdout) == ["int8"]
     assert "one synthetic sample" in run.stdout
+
+
+@pytest.mark.parametrize("family", ["qwen2_vl", "qwen3_asr"])
+def test_without_samples_4_bits_are_fitted_to_the_models_own_text(
+    checkpoint, tmp_path, monkeypatch, family
+):
+    texts, answered = [], Calibrator._answered
+    monkeypatch.setattr("mmexport.calibration.synthetic.COUNT", 5)
+    monkeypatch.setattr(Calibrator, "_answered", lambda *a: texts.extend(answered(*a)) or texts)
+    with short_answers():
+        built = built_with(checkpoint(family), tmp_path / "new", print, decoder=Scheme.INT4)
+    ends = set(built.manifest.sampling.end_token_ids)
+    answers = [tuple(text.token_ids[-23:]) for text in texts[1:]]
+    assert len(set(answers)) == 5
+    assert not any(ends.intersection(each) for each in answers)
+    assert built.manifest.decoder.export.quantization.samples == 5
+    assert built.manifest.tower.export.quantization.samples == 0  # it saw no real media
 
 
 def test_a_folder_calibrates_a_tower_for_a_gpu_that_is_elsewhere(checkpoint, samples, tmp_path):

@@ -119,6 +119,32 @@ class TestText(AnyFamily):
             execution.assert_close(together, [alone[row][step] for row in slots])
         decoder.release(0)
 
+    def test_verified_drafts_equal_tokens_decoded_singly(self, model, family, execution):
+        """Runs of unlike lengths, each cut short by a rejection, alone and then in a batch."""
+        decoder, tokens = model.decoder, np.arange(40, 58).reshape(3, 6).tolist()
+        prompts = [prompt_of(model, conversations(family)[index]) for index in (-1, 0, 1)]
+        alone = [outputs_of(model, *pair)[1:] for pair in zip(prompts, tokens, strict=True)]
+        for passes in ([[2], [1], [3]], [[3, 1, 1], [1, 1, 3], [2, 4, 2]]):
+            done, actual, expected = [0] * len(passes[0]), [], []
+            for prompt in prompts[: len(done)]:
+                prefill(model, prompt)
+            for number, counts in enumerate(passes):
+                runs = [
+                    tokens[slot][done[slot] :][:count] + [9] * ((slot + number) % 3 != 1)
+                    for slot, count in enumerate(counts)
+                ]
+                for slot, scored in enumerate(decoder.verify(runs, 7)):
+                    actual += [each.logits() for each in scored[: counts[slot]]]
+                    expected += alone[slot][done[slot] :][: counts[slot]]
+                    done[slot] += counts[slot]
+                decoder.keep(counts)
+            for _ in done:
+                decoder.release(0)
+            if family.endswith("_moe") and execution.computes_in != "fp32":
+                execution.assert_close_but_for_ties(np.array(actual), np.array(expected), 0)
+            else:
+                execution.assert_close(actual, expected)
+
 
 def reference_runs():
     """The cases are in fp32. One family's also stand for the 16-bit types, to save builds."""

@@ -7,12 +7,13 @@ from onnx_ir.passes import common
 
 from mmexport.export.lowering.cpu import lower_for_cpu
 from mmexport.export.lowering.cuda import attend_to_window, lower_for_cuda
-from mmexport.export.lowering.editing import OWN_DOMAIN
+from mmexport.export.lowering.editing import OWN_DOMAIN, Editor, nodes_of
 from mmexport.export.lowering.tensorrt import lower_for_tensorrt
 from mmexport.runtime.bundle.components import Component, Port
 from mmexport.runtime.enums import Lowering, Precision, Target
 
 _LAYER = re.compile(r"layers\.(\d+)/")
+_LAST_ROWS, _QUERY_LENGTHS = 5, 16  # GroupQueryAttention's seqlens_k and query_seqlens
 
 
 def lower(
@@ -32,6 +33,26 @@ def lower(
         fix_context(model, context.max)
     common.RemoveUnusedOpsetsPass()(model)
     assert OWN_DOMAIN not in model.opset_imports
+
+
+def allow_batches_of_drafts(model: ir.Model) -> bool:
+    """Tell GroupQueryAttention each sequence's count of new tokens. Returns whether there is any.
+
+    Only then does it take several tokens for each of several sequences, and only from ONNX Runtime
+    1.32 on. Earlier ones refuse the graph.
+    """
+    counts = None
+    for node in nodes_of(model, "GroupQueryAttention"):
+        if counts is None:  # from the lengths, since a shape would be copied from the host
+            edit, (past,) = (
+                Editor(node),
+                (v for v in model.graph.inputs if v.name == "past_lengths"),
+            )
+            later = edit("Sub", node.inputs[_LAST_ROWS], past)
+            counts = edit("Add", later, edit.constant(1, ir.DataType.INT32))
+        node.resize_inputs(_QUERY_LENGTHS + 1)
+        node.replace_input_with(_QUERY_LENGTHS, counts)
+    return counts is not None
 
 
 def fix_context(model: ir.Model, rows: int) -> None:

@@ -1,7 +1,7 @@
 """Plans each component's lowering and stages, so that the builder fits this machine's RAM."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
@@ -84,6 +84,10 @@ def plan_stages(
                 spread = manifest.devices[: 1 if leader is manifest.tower else None]
                 planned[target] = _stage_plan(leader, target, count, spread, options, progress)
             plans |= {(c.name, target): planned[target] for c in group for target in planned}
+    if drafter := manifest.drafter:  # one layer, in the decoder's KV cache and so lowered alike
+        for (name, target), plan in list(plans.items()):
+            if name == manifest.decoder.name:
+                plans[drafter.name, target] = replace(plan, stages=(range(1),))
     return plans
 
 

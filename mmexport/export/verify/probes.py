@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from itertools import chain, repeat
 from pathlib import Path
 
 import numpy as np
@@ -52,7 +53,7 @@ def placements_to_check(
     If a GPU target cannot run here, its graphs are also tried on the CPU, under their own label.
     """
     manifest = bundle.manifest
-    targets = zip(manifest.components, (tower, decoder, decoder), strict=False)
+    targets = zip(manifest.components, chain([tower], repeat(decoder)), strict=False)
     reason = next(filter(None, (t and _obstacle(bundle, c, t) for c, t in targets)), None)
     label = " and ".join(dict.fromkeys(filter(None, (tower, decoder))))
     yield label, reason or place(manifest, tower, decoder, manifest.devices)
@@ -100,6 +101,7 @@ def check_probes(
                     yield Check(subject, Verdict.NOT_EXECUTED, placement)
                     continue
                 backends = placement.tower if component is manifest.tower else placement.decoder
+                backends = backends[-1:] if component is manifest.drafter else backends
                 run = partial(_replay, bundle, component, backends, subject)
                 yield (
                     cached_check(bundle, component, backends, subject, run) if remembers else run()

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from mmexport.graphs import llama
 from mmexport.graphs.blocks import Block, Names, Step
-from mmexport.graphs.decoder import decoder_steps
+from mmexport.graphs.decoder import Layer, decoder_steps
 from mmexport.graphs.definition import (
     THINK_TAGS,
     CheckpointView,
@@ -18,6 +18,7 @@ from mmexport.graphs.definition import (
     either,
     parse,
 )
+from mmexport.graphs.drafter import DrafterNames, with_drafter
 from mmexport.graphs.families.qwen2_vl import (
     DECODER_ROOTS,
     TOWER_ROOTS,
@@ -52,6 +53,7 @@ LAYER: Names = {
     "after_attention": "post_self_attn_layernorm",
     "after_mlp": "post_mlp_layernorm",
 }
+DRAFTER_INPUTS = {"token_norm": "enorm", "state_norm": "hnorm", "projection": "eh_proj"}
 
 
 class Merger(Block):
@@ -155,7 +157,7 @@ def define(checkpoint: CheckpointView) -> ModelDefinition:
     areas = image.model_dump(include={"min_pixels", "max_pixels"})
     of_frame = {name: max(area // image.frames_per_patch, 1) for name, area in areas.items()}
     tower = llama.stored_root(checkpoint, TOWER_ROOTS, "patch_embed.proj")
-    return ModelDefinition(
+    model = ModelDefinition(
         family=ID,
         tower=vision.steps(tower, text.hidden_size),
         decoder=decoder_steps(shape, names),
@@ -165,4 +167,10 @@ def define(checkpoint: CheckpointView) -> ModelDefinition:
         max_context=text.max_position_embeddings,
         unused_tensors=llama.unused_tensors(checkpoint, *drafts),
         same_modules=(TOWER_ROOTS, DECODER_ROOTS, llama.HEADS),
+    )
+    root = f"{names.layers}.{shape.layers}."
+    combine = {module: root + name for module, name in DRAFTER_INPUTS.items()}
+    others = (root + name for name in ("shared_head.norm", "embed_tokens", "shared_head.head"))
+    return with_drafter(
+        model, checkpoint, Layer(shape), DrafterNames(combine, root, LAYER, *others)
     )

@@ -10,9 +10,10 @@ from mmexport.graphs.blocks import Names
 from mmexport.graphs.decoder import DecoderShape, Layer
 from mmexport.graphs.definition import CheckpointView, Json, ModelDefinition, parse
 from mmexport.graphs.delta_net import DeltaLayer, DeltaShape
+from mmexport.graphs.drafter import DrafterNames, with_drafter
 from mmexport.graphs.families import qwen3_vl
 from mmexport.graphs.families.qwen3_vl import TEXT_FILE
-from mmexport.graphs.moe import ExpertShape
+from mmexport.graphs.moe import ExpertShape, expert_names
 from mmexport.graphs.qwen3 import Qwen3Config, expert_count
 from mmexport.graphs.towers.qwen3 import VisionConfig
 
@@ -29,7 +30,12 @@ DELTA_LAYER: Names = {
     "value_norm": "linear_attn.norm",
     "out": "linear_attn.out_proj",
 }
-DRAFT_LAYER = ("mtp.", "model.mtp.")
+DRAFTER_PREFIXES = ("mtp.", "model.mtp.")
+DRAFTER_INPUTS = {
+    "token_norm": "pre_fc_norm_embedding",
+    "state_norm": "pre_fc_norm_hidden",
+    "projection": "fc",
+}
 
 
 class Config(qwen3_vl.Config):
@@ -124,8 +130,17 @@ def define(checkpoint: CheckpointView) -> ModelDefinition:
     shallow = config.vision_config | {"deepstack_visual_indexes": ()}
     vision = parse(VisionConfig, shallow, "vision_config in config.json")
     model = qwen3_vl.assemble(ID, checkpoint, config, text, vision, rope)
-    return replace(
+    model = replace(
         model,
         text=replace(model.text, end_tokens=("<|im_end|>",)),  # the published configs lack it
-        unused_tensors=llama.unused_tensors(checkpoint, *DRAFT_LAYER),
+        unused_tensors=llama.unused_tensors(checkpoint, *DRAFTER_PREFIXES),
     )
+    stored = (each for each in DRAFTER_PREFIXES if f"{each}fc.weight" in checkpoint.tensor_names)
+    if (root := next(stored, None)) is None:
+        return model
+    layer, names = text.layer(text.shape, "full_attention", experts := text.experts_at(0))
+    if experts:
+        names = {**names, **expert_names(checkpoint, f"{root}layers.0", text.hidden_size, experts)}
+    combine = {module: root + name for module, name in DRAFTER_INPUTS.items()}
+    own = DrafterNames(combine, f"{root}layers.0.", names, f"{root}norm")
+    return with_drafter(model, checkpoint, layer, own)

@@ -210,7 +210,6 @@ class Backend(ABC):
     remedy = ""  # what to try when its results are wrong
     compiles_eagerly = False  # for benchmarks: a new shape waits for its specialised kernels
     rounds_inputs = False  # whether kernels for quantised weights also quantise their inputs
-    verifies_batches = True  # whether one run can add several tokens to each of several sequences
 
     @abstractmethod
     def stages_of(self, component: Component) -> tuple[Stage, ...]: ...
@@ -221,6 +220,10 @@ class Backend(ABC):
     def capture(self, work: Work) -> Work:
         """A faster way to repeat `work`, which has run once and uses capturable contexts."""
         return work
+
+    def verifies_batches(self, stage: Stage) -> bool:
+        """Whether one run can add several tokens to each of several sequences."""
+        return True
 
     def dtype_of(self, port: Port) -> np.dtype[Any]:
         """A port's dtype in memory. The reference backends compute 16-bit graphs in fp32."""

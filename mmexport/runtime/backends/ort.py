@@ -29,7 +29,7 @@ from mmexport.runtime.bundle.components import Component, Port, Stage, largest_s
 from mmexport.runtime.bundle.folder import Bundle
 from mmexport.runtime.enums import Target
 from mmexport.runtime.errors import MMExportError
-from mmexport.runtime.utils import compute_threads, usable_cores
+from mmexport.runtime.utils import compute_threads, usable_cores, version_numbers
 
 # Flash, memory-efficient and unfused. From SM90 the default is cuDNN, which plans for each length.
 _ATTENTION_KERNELS = 1 | 2 | 16
@@ -38,6 +38,7 @@ _HARMFUL_OPTIMIZERS = (
     "GroupQueryAttentionFusion",  # in 1.23, aborts the process at ONNX's RotaryEmbedding
     "MatMulNBitsFusion",  # adds a bias, which CUTLASS's kernels do not take
 )
+_FIRST_FOR_BATCH_GRAPHS = (1, 32)
 _OUT_OF_MEMORY = ("Failed to allocate memory", "out of memory", "ALLOC_FAILED")
 
 # ONNX's own type numbers, since ONNX Runtime knows no numpy type for bfloat16.
@@ -222,7 +223,6 @@ class OrtBackend(Backend):
         self.target = target
         self.memory = memory
         self.rounds_inputs = target == Target.CPU
-        self.verifies_batches = target.has_engines  # GroupQueryAttention does not
         self.identity = f"onnxruntime {ort.__version__}"
         self._cuda = CudaProvider(memory) if isinstance(memory, CudaMemory) else None
         if self._cuda:
@@ -236,7 +236,7 @@ class OrtBackend(Backend):
             self._cuda.check(bundle, component, stage)
         else:
             compatibility.check_cpu_version(stage, ort.__version__)
-        graph = bundle.file(stage.graph)
+        graph = bundle.file(self.graph_of(stage))
         weights = list(filter(None, (component.weights, stage.own_weights)))
         paths = list(map(bundle.whole_file, weights))
         for path in paths:
@@ -249,6 +249,12 @@ class OrtBackend(Backend):
             finally:
                 list(hashed)
         return OrtSession(session, self.memory, stage, self._cuda)
+
+    def verifies_batches(self, stage: Stage) -> bool:
+        return not stage.batch_graph or version_numbers(ort.__version__) >= _FIRST_FOR_BATCH_GRAPHS
+
+    def graph_of(self, stage: Stage) -> str:
+        return (self.verifies_batches(stage) and stage.batch_graph) or stage.graph
 
     def capture(self, work: Work) -> Work:
         return self._cuda.capture(work) if self._cuda else work

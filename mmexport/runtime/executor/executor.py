@@ -70,7 +70,7 @@ class Executor:
         self._encoder = MediaEncoder(self.tower, self.loop, options.tower_cache, remote_tower)
         self._bundle, self._backends, self._probes = bundle, placement.decoder, probes
         self._prefix_bytes, self._is_stepping = options.prefix_cache, False
-        self.draft_tokens = draft_tokens_for(manifest, options.draft_tokens)
+        self.draft_tokens = draft_tokens_for(manifest, placement.decoder, options.draft_tokens)
         self._memories = {backend.memory for backend in (*placement.tower, *placement.decoder)}
         self._is_on_cpu = self._memories <= {HOST}
 

@@ -72,7 +72,7 @@ class DecoderRunner:
         self._steps = Steps(runner, *shared)
         self.drafter = DrafterRunner(drafter, *shared, self._max_context) if drafter else None
         self.is_recurrent = bool(runner.component.state_ports)
-        self.verifies_batches = runner.stages[0].backend.verifies_batches
+        self._verifies_batches = all(s.backend.verifies_batches(s.stage) for s in runner.stages)
 
     def prepare(self, draft_tokens: int = 0) -> None:
         """Compile and capture every shape that requests could need. No slot may be in use."""
@@ -83,7 +83,7 @@ class DecoderRunner:
             widths = {self.padded_width(n + 1, most) for n in range(most)}
             for length, width in product(self.cache.lengths(), sorted(widths)):
                 lengths = [max(length + 1 - width, 0)] * batch
-                rows = Rows(0, width, [[0]] * batch, lengths, lengths)
+                rows = Rows(width, [[0]] * batch, lengths, lengths)
                 self._steps.run(rows)
                 if self.drafter:
                     self.drafter.prepare(rows)
@@ -160,54 +160,51 @@ class DecoderRunner:
 
     def decode(self, token_ids: Sequence[int]) -> list[Prediction]:
         """Append one token to every slot. None may be `behind`."""
-        predictions = self._run(range(len(self._slots)), [[each] for each in token_ids], 1)
+        predictions = self._run([[each] for each in token_ids], 1)
         for slot in self._slots:
             slot.grow(1)
         self._kept = [1] * len(token_ids)
         return predictions[: len(token_ids)]
 
-    def behind(self, slot: int) -> int:
-        """How many accepted tokens the slot's next pass must take again."""
-        return len(self._slots[slot].pending)
+    @property
+    def behind(self) -> list[int]:
+        """How many accepted tokens each slot's next pass must take again."""
+        return [len(slot.pending) for slot in self._slots]
 
-    def most_width(self, slots: range) -> int:
-        """The most tokens that one pass can now add to each of `slots`."""
-        width = self._most_width(len(batch := self._batch_of(slots)))
-        room = self._max_context - max(map(self._length_of, batch))
+    @property
+    def most_width(self) -> int:
+        """The most tokens that one pass can now add to each slot."""
+        width = self._most_width(len(lengths := self._lengths()))
+        room = self._max_context - max(lengths)
         return width if room >= width else 1 if self._pads else room
 
     def padded_width(self, width: int, most: int) -> int:
         return min(width + -width % WIDTH_MULTIPLE, most) if self._pads and width > 1 else width
 
-    def verify(
-        self, slots: range, runs: Sequence[Sequence[int]], width: int
-    ) -> list[list[Prediction]]:
+    def verify(self, runs: Sequence[Sequence[int]], width: int) -> list[list[Prediction]]:
         """Score each slot's newest token and the drafts after it, in one pass. Then call `keep`.
 
         A slot gets a prediction for each token that fits in `width`, after those it is `behind`.
         """
-        for index, run in zip(slots, runs, strict=True):
+        for index, run in enumerate(runs):
             if self.is_recurrent and len(run) > 1:
                 self.cache.saved_states.fill(index, self.cache.states, index)
-        scored, results = self._run(slots, runs, width), []
-        for number, (index, run) in enumerate(zip(slots, runs, strict=True)):
-            slot = self._slots[index]
-            own = scored[number * width : (number + 1) * width][len(slot.pending) :][: len(run)]
+        scored, results = self._run(runs, width), []
+        for index, (slot, run) in enumerate(zip(self._slots, runs, strict=True)):
+            own = scored[index * width : (index + 1) * width][len(slot.pending) :][: len(run)]
             if slot.penalty != 1:  # the graph gives every token the penalties of the first
-                news = ({*run[1 : count + 1]} - slot.seen for count in range(len(own)))
                 own = [
-                    each.penalising(new, slot.penalty) for each, new in zip(own, news, strict=True)
+                    each.penalising({*run[: count + 1]} - slot.seen, slot.penalty)
+                    for count, each in enumerate(own)
                 ]
             results.append(own)
         return results
 
     def keep(self, counts: Sequence[int]) -> None:
         """Take back all but the first `counts` tokens of each run that `verify` was just given."""
-        rows, self._kept = self._rows, []
-        for index, (count, taken) in enumerate(
-            zip(counts, rows.token_ids, strict=False), rows.first_slot
-        ):
-            slot = self._slots[index]
+        self._kept = []
+        for index, (slot, count) in enumerate(zip(self._slots, counts, strict=True)):
+            taken = self._rows.token_ids[index]
             self._kept.append(kept := min(len(slot.pending) + count, len(taken)))
             self._penalise(index, taken[:kept])
             if self.is_recurrent and kept < len(taken):
@@ -218,18 +215,16 @@ class DecoderRunner:
                 del slot.pending[:kept]
 
     def guesses(self, newest: Sequence[int]) -> Iterator[list[Prediction]]:
-        """The drafter's guesses for the last pass's slots: the token after `newest`, and so on."""
+        """Straight after a pass, the drafter's guesses at the token after `newest`, and so on."""
         assert self.drafter is not None
-        rows, states = self._rows, self.last_binding.tensors[HIDDEN_STATES]
-        slots = self._slots[rows.first_slot :][: len(newest)]
-        shifted = [
-            [*taken[1:kept], slot.pending[0] if slot.pending and kept == len(taken) else token_id]
-            for taken, kept, slot, token_id in zip(
-                rows.token_ids, self._kept, slots, newest, strict=False
-            )
-        ]
-        for guesses in self.drafter.guesses(rows, shifted, states):
-            for slot, guess in zip(slots, guesses, strict=True):
+        shifted = []
+        for index, (slot, kept) in enumerate(zip(self._slots, self._kept, strict=True)):
+            taken = self._rows.token_ids[index]
+            is_catching_up = slot.pending and kept == len(taken)
+            shifted.append([*taken[1:kept], slot.pending[0] if is_catching_up else newest[index]])
+        states = self.last_binding.tensors[HIDDEN_STATES]
+        for guesses in self.drafter.guesses(self._rows, shifted, states):
+            for slot, guess in zip(self._slots, guesses, strict=True):
                 slot.has_nan |= not guess.finite
             yield guesses
 
@@ -265,18 +260,14 @@ class DecoderRunner:
     def _padded(self, batch: int) -> int:
         return min(1 << (batch - 1).bit_length(), self._max_batch) if self._pads else batch
 
-    def _batch_of(self, slots: range) -> range:
-        """`slots` and the padding after them. A sequence that is verified alone has none."""
-        return slots if len(slots) == 1 else range(self._padded(len(slots)))
-
-    def _length_of(self, slot: int) -> int:
-        return (
-            self._slots[slot].length if slot < len(self._slots) else self._unfinished.get(slot, 0)
-        )
+    def _lengths(self) -> list[int]:
+        """Of each slot, and of the padding after them."""
+        spare = range(len(self._slots), self._padded(len(self._slots)))
+        return [slot.length for slot in self._slots] + [self._unfinished.get(n, 0) for n in spare]
 
     def _most_width(self, batch: int) -> int:
         verify = self.runner.profiles.get(VERIFY)
-        if verify is None or batch > (verify["batch"].max if self.verifies_batches else 1):
+        if verify is None or batch > (verify["batch"].max if self._verifies_batches else 1):
             return 1
         return min(verify["sequence"].max, verify["scored"].max // batch)
 
@@ -286,18 +277,14 @@ class DecoderRunner:
                 self._penalties[index][token_id].fill(slot.penalty)
                 slot.seen.add(token_id)
 
-    def _run(self, slots: range, runs: Sequence[Sequence[int]], width: int) -> list[Prediction]:
-        token_ids, positions, batch = [], [], self._batch_of(slots)
-        for index, run in zip(slots, runs, strict=True):
-            slot = self._slots[index]
+    def _run(self, runs: Sequence[Sequence[int]], width: int) -> list[Prediction]:
+        token_ids, lengths = [], self._lengths()
+        for index, (slot, run) in enumerate(zip(self._slots, runs, strict=True)):
             if slot.length + width > self._max_context:  # TensorRT would drop the token silently
                 raise ValueError(f"slot {index} already holds {slot.length} rows")
             self._penalise(index, run[:1])
             token_ids.append([*slot.pending, *run][:width])
-            positions.append(slot.next_position)
-        spare, lengths = len(batch) - len(slots), [*map(self._length_of, batch)]
-        self._rows = Rows(
-            batch.start, width, token_ids + [[0]] * spare, lengths, positions + [0] * spare
-        )
+        spare, positions = len(lengths) - len(runs), [slot.next_position for slot in self._slots]
+        self._rows = Rows(width, token_ids + [[0]] * spare, lengths, positions + [0] * spare)
         self.last_binding, predictions = self._steps.run(self._rows)
         return predictions

@@ -64,11 +64,10 @@ class Slots:
     _first: int
     _count: int
     _window: int
-    _first_state: int = 0
 
     def tensors(self, stage: int) -> dict[str, Tensor]:
         """A stage's KV cache and states, by port name."""
-        tensors = self._states.tensors(stage, self._first_state, self._count)
+        tensors = self._states.tensors(stage, self._count)
         if cache := self._stages.get(stage):
             tensors |= cache.tensors(self._first, self._count, self._window)
         return tensors
@@ -120,10 +119,9 @@ class KVCache:
         """For each window size, the longest sequence that decodes with that window."""
         return list({self.window(past): past for past in range(self._most)}.values())
 
-    def decoding(self, slots: range, past: int, new: int = 1) -> Slots:
-        """The longest of `slots` holds `past` tokens. Each gets `new` more."""
-        window = self.window(past, new)
-        return Slots(self._stages, self.states, slots.start, len(slots), window, slots.start)
+    def decoding(self, count: int, past: int, new: int = 1) -> Slots:
+        """The first `count` slots, the longest of which holds `past` tokens."""
+        return Slots(self._stages, self.states, 0, count, self.window(past, new))
 
     def prefilling(self, slot: int, past: int, new: int) -> Slots:
         return Slots(self._stages, self.prefill_states, slot, 1, self.window(past, new))

@@ -103,7 +103,7 @@ def run_probe(
             cache.prefill_states.zero(0)
         if cache and use_of(call.profile) in (DECODE, VERIFY):
             least = runner.profiles[call.profile]["window"].min
-            slots = cache.decoding(range(1), max(past, least - 1), sizes["sequence"])
+            slots = cache.decoding(1, max(past, least - 1), sizes["sequence"])
             step = DecodeStep(runner, call.profile, sizes, slots, inputs, {})
             for name, values in inputs.items():
                 step.inputs[name][...] = values

@@ -28,9 +28,9 @@ class States:
     def like(self, slots: int) -> "States":
         return States(self._loaded, slots)
 
-    def tensors(self, stage: int, first: int, count: int) -> dict[str, Tensor]:
-        """A stage's slots, by port name. Only slot 0 is sure to have TensorRT's alignment."""
-        return {name: tensor.rows(first, count) for name, tensor in self._stages[stage].items()}
+    def tensors(self, stage: int, count: int) -> dict[str, Tensor]:
+        """A stage's first `count` slots, by port name. Later ones may lack TensorRT's alignment."""
+        return {name: tensor.rows(0, count) for name, tensor in self._stages[stage].items()}
 
     def fill(self, slot: int, source: "States", source_slot: int = 0) -> None:
         for ours, theirs in zip(self._of(slot), source._of(source_slot), strict=True):

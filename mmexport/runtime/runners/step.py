@@ -108,9 +108,8 @@ class DecodeStep:
 
 
 class Rows(NamedTuple):
-    """What a run adds to consecutive slots. Each slot's tokens are padded to `width`."""
+    """What a run adds to the first slots. Each slot's tokens are padded to `width`."""
 
-    first_slot: int
     width: int
     token_ids: Sequence[Sequence[int]]
     lengths: list[int]  # of each slot so far
@@ -153,25 +152,17 @@ class Steps:
         return step.binding, predictions_of(results, tensors["logits"])
 
     def _step(self, rows: Rows, scored: int) -> DecodeStep:
-        runner, first, batch, longest = (
-            self._runner,
-            rows.first_slot,
-            len(rows.lengths),
-            max(rows.lengths),
-        )
+        runner, batch, longest = self._runner, len(rows.lengths), max(rows.lengths)
         window = self._cache.window(longest, rows.width)
-        if (key := (first, batch, rows.width, window, scored)) not in self._steps:
-            profile = runner.profile_for(
-                DECODE if rows.width == 1 else VERIFY, batch=batch, window=window
-            )
-            slots = self._cache.decoding(range(first, first + batch), longest, rows.width)
+        if (key := (batch, rows.width, window, scored)) not in self._steps:
+            use = DECODE if rows.width == 1 else VERIFY
             self._steps[key] = DecodeStep(
                 runner,
-                profile,
+                runner.profile_for(use, batch=batch, window=window),
                 {"batch": batch, "sequence": rows.width, "scored": scored},
-                slots,
+                self._cache.decoding(batch, longest, rows.width),
                 filter(runner.ports.__contains__, _INPUTS),
-                {"penalties": self._penalties.rows(first, batch)},
+                {"penalties": self._penalties.rows(0, batch)},
             )
         # On the CPU all steps share their inputs' memory, with each other and with prefill.
         step = self._steps[key]

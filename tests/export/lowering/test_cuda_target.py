@@ -165,7 +165,7 @@ def test_rows_beyond_the_window_are_not_read(bundle, precision):
     model = on_cpu(bundle("qwen2_vl", precision), CUDA)
     prompt = prompt_of(model, conversations("qwen2_vl")[0])
     expected = outputs_of(model, prompt, [5, 6])
-    tensors = model.decoder.cache.decoding(range(1), len(prompt) + 2).tensors(0)
+    tensors = model.decoder.cache.decoding(1, len(prompt) + 2).tensors(0)
     (window,) = tensors.pop("cache_rows").shape
     for tensor in tensors.values():
         rows = tensor.read()
