@@ -9,10 +9,12 @@ from torch.nn import functional
 
 from mmexport.calibration.observers import hessian_of, output_error
 from mmexport.calibration.rounding import (
+    BLOCKS,
     Kind,
     QuantizedTensor,
     as_stored,
     full_scales,
+    global_scale_of,
     in_blocks,
     round_to_nearest,
     storage_type,
@@ -33,7 +35,7 @@ def gptq(weight: Tensor, hessian: Tensor, kind: Kind, dtype: torch.dtype) -> Qua
     if spare := count * size - weight.shape[-2]:
         hessian = functional.pad(hessian, (0, spare, 0, spare))
     energies = hessian.diagonal(dim1=-2, dim2=-1)
-    scales = _best_scales(blocks, energies.unflatten(-1, (count, size)), kind, dtype)
+    scales, global_scale = _best_scales(blocks, energies.unflatten(-1, (count, size)), kind, dtype)
     # Activation order: the strongest channels go first, while most are left to compensate.
     order = energies.argsort(dim=-1, descending=True)
     feedback = _feedback(hessian, order)
@@ -52,21 +54,23 @@ def gptq(weight: Tensor, hessian: Tensor, kind: Kind, dtype: torch.dtype) -> Qua
             rows[..., index + 1 :, :].addcmul_(shares, row[..., None, :], value=-1)
         rest[..., own.stop :, :] -= feedback[..., own, own.stop :].mT @ rows
     undone = order.argsort(dim=-1)[..., None].expand_as(levels)
-    return QuantizedTensor(
-        kind, levels.view(torch.int8).gather(-2, undone).view(levels.dtype), scales
-    )
+    values = levels.view(torch.int8).gather(-2, undone).view(levels.dtype)
+    return QuantizedTensor(kind, values, scales, None, global_scale)
 
 
-def _best_scales(blocks: Tensor, energies: Tensor, kind: Kind, dtype: torch.dtype) -> Tensor:
-    """Each block's scale. int4 also tries smaller scales: with 16 levels, clipping can pay."""
+def _best_scales(
+    blocks: Tensor, energies: Tensor, kind: Kind, dtype: torch.dtype
+) -> tuple[Tensor, Tensor | None]:
+    """Each block's scale, and any global one. With 16 levels, clipping can pay."""
     full = full_scales(blocks, kind)
-    best, least = as_stored(full, dtype), torch.full_like(full, torch.inf)
-    for shrink in SHRINKS if kind == "int4" else ():
-        scales = as_stored(full * shrink, dtype).unsqueeze(-2)
+    global_scale = global_scale_of(full, kind)
+    best, least = as_stored(full, dtype, global_scale), torch.full_like(full, torch.inf)
+    for shrink in SHRINKS if kind in BLOCKS else ():
+        scales = as_stored(full * shrink, dtype, global_scale).unsqueeze(-2)
         errors = weight_levels(blocks, scales, kind).mul_(scales).sub_(blocks).square_()
         costs = (energies.unsqueeze(-2) @ errors).squeeze(-2)
         best, least = torch.where(costs < least, scales.squeeze(-2), best), costs.minimum(least)
-    return best
+    return best, global_scale
 
 
 def _feedback(hessian: Tensor, order: Tensor) -> Tensor:

@@ -11,8 +11,15 @@ from torch import Tensor
 from mmexport.calibration.gptq import gptq, quantize_experts
 from mmexport.calibration.layerwise import LayerPass, TensorStore
 from mmexport.calibration.observers import MatrixStatistics, StepStatistics, output_error
-from mmexport.calibration.rounding import InputRounding, Kind, QuantizedTensor, round_to_nearest
-from mmexport.calibration.smoothquant import fp8_input, int8_input, scaled_input
+from mmexport.calibration.rounding import (
+    BLOCKS,
+    InputRounding,
+    Kind,
+    QuantizedTensor,
+    QuantizedWeight,
+    round_to_nearest,
+)
+from mmexport.calibration.smoothquant import fp4_input, fp8_input, int8_input, scaled_input
 from mmexport.graphs.blocks import Step, Weight, weights_of
 from mmexport.graphs.decoder import Layer
 from mmexport.graphs.fp16_overflow import SAFE_PEAK
@@ -22,21 +29,14 @@ from mmexport.runtime.bundle.components import Quantization
 from mmexport.runtime.bundle.contract import BLOCK
 from mmexport.runtime.enums import Scheme
 
-SHARE_AT_8_BITS = 1 / 4  # of the layers' weights in a calibrated int4 component
+SHARE_AT_8_BITS = 1 / 4  # of the layers' weights in a calibrated 4-bit component
 # The squared relative error that rounding one matmul's input may cause in its layer's result.
 MOST_INPUT_SENSITIVITY = 1e-4
 # Rounding these decoder inputs costs more than one layer's output shows: an error in the first
 # cached token reaches every later token, and the product in a gated MLP has heavy tails.
 _DELICATE = ("qkv", "mlp.down", "mlp.shared.down")
 WORST_SHOWN = 5
-
-
-@dataclass(frozen=True)
-class QuantizedWeight:
-    """A weight and its input's rounding. A token table is [outputs, inputs], for row look-up."""
-
-    rounded: QuantizedTensor
-    rounding: InputRounding | None = None
+_SMALL_KINDS: dict[Scheme, Kind] = {Scheme.INT4: "int4", Scheme.NVFP4: "fp4"}
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class Quantizer:
         if stacks:
             rows = seen.routed.rows if seen.routed else None
             gate_up, down = (layer.weights[self._name][f"{module}.weight"] for module in stacks)
-            is_small = self._scheme == Scheme.INT4
+            is_small = self._scheme in _SMALL_KINDS  # no kernel routes fp4, so those take int4
             results, unseen = quantize_experts(gate_up, down, rows, is_small, self._dtype)
             self._experts.update(all=len(down), unseen=unseen if self._samples else 0)
             for module, (rounded, error) in zip(stacks, results, strict=True):
@@ -109,6 +109,7 @@ class Quantizer:
             samples=self._samples,
             parameters=sum(math.prod(weight.shape) for weight in set(weights_of(self._steps))),
             layer_bits=bits,
+            block=BLOCKS["fp4" if self._scheme == Scheme.NVFP4 else "int4"],
             notes=tuple(self._notes([self._choices[w] for w in sizes if len(w.shape) == 2])),
             worst={choice.label: choice.error for choice in worst},
         )
@@ -134,15 +135,17 @@ class Quantizer:
     ) -> _Choice:
         step, parameter = layer.steps[self._name], f"{module}.weight"
         weight, label = layer.weights[self._name][parameter].float(), f"{step.name} {module}"
-        is_small = self._scheme == Scheme.INT4 and step.block.widths and weight.shape[1] % 2 == 0
-        kind: Kind = "int4" if is_small else "int8"
+        is_small = self._scheme in _SMALL_KINDS and step.block.widths and weight.shape[1] % 2 == 0
+        kind: Kind = _SMALL_KINDS[self._scheme] if is_small else "int8"
 
         def plain_error(kind: Kind) -> float:
             return output_error(seen.rows, weight, round_to_nearest(weight, kind, self._dtype))
 
         if seen.hessian is None:
             return _Choice(label, kind, plain_error(kind))
-        rounding = None if is_hot else self._input_rounding(layer, module, weight, seen)
+        if kind == "fp4" and is_hot:  # its input will be rescaled, and fp4 weights alone are slow
+            return _Choice(label, "int8", plain_error("int8"))
+        rounding = None if is_hot else self._input_rounding(layer, module, weight, seen, kind)
         scaled, hessian = weight, seen.hessian
         if rounding and (factors := rounding.factors) is not None:
             scaled, hessian = (
@@ -155,16 +158,18 @@ class Quantizer:
         choice = _Choice(label, rounded.kind, error, rounding, is_stored=True)
         if not is_small:
             return choice
-        sensitivity = layer.sensitivity(self._name, {parameter: rounded.dequantize(len(weight))})
+        restored = {parameter: rounded.dequantize(len(weight))}
+        with changing_inputs(step.block, {module: rounding.rounded} if rounding else {}):
+            sensitivity = layer.sensitivity(self._name, restored)
         return replace(choice, sensitivity=sensitivity, error_at_8_bits=plain_error("int8"))
 
     def _input_rounding(
-        self, layer: LayerPass, module: str, weight: Tensor, seen: MatrixStatistics
+        self, layer: LayerPass, module: str, weight: Tensor, seen: MatrixStatistics, kind: Kind
     ) -> InputRounding | None:
         if self._scheme == Scheme.FP8:
             return fp8_input(seen, self._dtype)
-        if self._scheme == Scheme.INT4:
-            return None
+        if self._scheme in _SMALL_KINDS:
+            return fp4_input(seen) if kind == "fp4" else None
         block = layer.steps[self._name].block
         is_delicate = module in _DELICATE and isinstance(block, Layer)
         if self._scheme == Scheme.W8A8 and not is_delicate:
@@ -177,7 +182,7 @@ class Quantizer:
         return scaled_input(weight, seen, self._dtype)
 
     def _promote(self, sizes: dict[Weight, int]) -> None:
-        """Raise to 8 bits the int4 matrices with the highest sensitivity for their size."""
+        """Raise to 8 bits the 4-bit matrices with the highest sensitivity for their size."""
         room = SHARE_AT_8_BITS * sum(size for w, size in sizes.items() if len(w.shape) == 2)
         for weight in sorted(
             sizes, key=lambda each: -self._choices[each].sensitivity / sizes[each]
@@ -191,20 +196,22 @@ class Quantizer:
         if stack:
             inputs, outputs = outputs, inputs
         scale, kind = 8 * self._dtype.itemsize, self._choices[weight].kind
+        scales = 8 * BLOCK // BLOCKS[kind] if kind == "fp4" else scale
         per_output = (
-            math.ceil(inputs / BLOCK) * (4 * BLOCK + scale) if kind == "int4" else 8 * inputs
+            math.ceil(inputs / BLOCK) * (4 * BLOCK + scales) if kind in BLOCKS else 8 * inputs
         )
         return math.prod(stack) * outputs * (per_output + (scale if kind == "int8" else 0))
 
     def _notes(self, matrices: Sequence[_Choice]) -> Iterator[str]:
         total = len(matrices)
-        if self._scheme == Scheme.INT4 and (kept := sum(c.kind == "int8" for c in matrices)):
+        if self._scheme in _SMALL_KINDS and (kept := sum(c.kind == "int8" for c in matrices)):
             yield f"{kept} of {total} matrices kept at 8 bits"
         kept = sum(not c.rounding or c.rounding.scale is None for c in matrices)
-        if self._scheme.rounds_inputs and kept:
+        if self._scheme in (Scheme.W8A8, Scheme.FP8) and kept:
             yield f"{kept} of {total} matmuls have inputs too sensitive to round"
         if unseen := self._experts["unseen"]:
             yield f"{unseen} of {self._experts['all']} experts saw no row, and were rounded plainly"
 
     def _save(self, weight: Weight, rounded: QuantizedTensor) -> None:
-        self._store[self._name, weight] = {"values": rounded.values, "scales": rounded.scales}
+        parts = vars(rounded).items()
+        self._store[self._name, weight] = {n: each for n, each in parts if isinstance(each, Tensor)}

@@ -22,6 +22,11 @@ def fp8_input(seen: MatrixStatistics, dtype: torch.dtype) -> InputRounding:
     return InputRounding("fp8", as_stored(torch.tensor(scale), dtype))
 
 
+def fp4_input(seen: MatrixStatistics) -> InputRounding:
+    scale = FP8_HEADROOM * max(seen.peak, 1e-20) / INPUT_RANGES["fp4"][1]
+    return InputRounding("fp4", torch.tensor(scale))
+
+
 def int8_input(weight: Tensor, seen: MatrixStatistics, dtype: torch.dtype) -> InputRounding:
     """SmoothQuant's channel factors, with int8 rounding that is scaled for each token.
 

@@ -49,9 +49,12 @@ def build(
     dtype: Annotated[
         Precision | None, Option(help="Default: fp32 with cpu, else the checkpoint's.")
     ] = None,
-    quantize: Annotated[Scheme | None, Option(help="Store weights in fewer bits.")] = None,
+    quantize: Annotated[
+        Scheme | None,
+        Option(help="Store weights in fewer bits. A quantised checkpoint keeps its own."),
+    ] = None,
     tower_quantize: Annotated[
-        Scheme | None, Option(help="The tower's own. Default: the same, but int8 for int4.")
+        Scheme | None, Option(help="The tower's own. Default: the same, but int8 for 4 bits.")
     ] = None,
     calibration: Annotated[
         list[Path] | None,

@@ -30,12 +30,12 @@ class QuantizationOptions:
         return {self.decoder, self.tower} - {None, Scheme.NONE} != set()
 
     def scheme_of(self, component: str) -> Scheme:
-        """A component's quantisation scheme. The tower follows the decoder, but int4 gives int8."""
+        """A component's quantisation scheme. The tower follows the decoder, but 4 bits give 8."""
         # A tower is not bound by memory bandwidth, so at 4 bits it loses much and gains little.
         if component == "tower":
             return (
                 self.tower
-                or (Scheme.INT8 if self.decoder == Scheme.INT4 else self.decoder)
+                or (Scheme.INT8 if self.decoder in (Scheme.INT4, Scheme.NVFP4) else self.decoder)
                 or Scheme.NONE
             )
         return self.decoder or Scheme.NONE

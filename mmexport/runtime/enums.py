@@ -47,8 +47,9 @@ class Scheme(Choice):
     W8A8 = "w8a8"
     INT4 = "int4"
     FP8 = "fp8"
+    NVFP4 = "nvfp4"
 
     @property
     def rounds_inputs(self) -> bool:
         """Whether the graph quantises activations as well as weights."""
-        return self in (Scheme.W8A8, Scheme.FP8)
+        return self in (Scheme.W8A8, Scheme.FP8, Scheme.NVFP4)

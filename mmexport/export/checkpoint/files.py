@@ -21,7 +21,11 @@ BESIDE_ADAPTERS = [
     *("adapter_model.bin", SINGLE_FILE, "model-*-of-*", "pytorch_model*"),
 ]
 # Older quantisers leave config.json as it was.
-QUANTISER_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+QUANTISER_FILES = {
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+    "hf_quant_config.json": "modelopt",
+}
 # In an image pipeline's repository: the language model's folder, and other files that it needs.
 NESTED_MODEL = "mllm"
 NESTED_COMPANIONS = ["mlp/config.json", f"mlp/{SINGLE_FILE}"]

@@ -55,6 +55,9 @@ class MergedCheckpoint(Checkpoint):
             tensor[list(token_ids)] = self.tensor(source).float()
         return tensor[: self.vocabulary] if name in self._tables else tensor
 
+    def is_adapted(self, name: str) -> bool:
+        return bool(self._changes.get(name))
+
     def embed_tokens_as(self, token_ids: Sequence[int], source: str) -> None:
         """Give tokens the rows of the tensor `source` as embeddings. The head keeps its own."""
         shape = len(token_ids), self.stored[self._tables[0]].shape[1]

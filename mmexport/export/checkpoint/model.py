@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 
 from mmexport.export.checkpoint.lora import MergedCheckpoint
 from mmexport.export.checkpoint.overlay import Overlay
-from mmexport.export.checkpoint.quantized import check_unquantized
+from mmexport.export.checkpoint.packed import with_packed
 from mmexport.export.checkpoint.reader import Checkpoint
 from mmexport.graphs.blocks import Weight, weights_of
 from mmexport.graphs.definition import Json, ModelDefinition
@@ -83,7 +83,7 @@ def _define(checkpoint: Checkpoint) -> ModelDefinition:
 
 def _define_base(checkpoint: Checkpoint) -> ModelDefinition:
     define = family_of(checkpoint.config)
-    check_unquantized(checkpoint.config, checkpoint.stored)
+    checkpoint.stored = with_packed(checkpoint.config, checkpoint.stored)
 
     def missing(tensors: dict[str, Any]) -> int:
         checkpoint.stored = dict(tensors)

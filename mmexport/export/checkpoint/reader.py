@@ -17,6 +17,7 @@ from mmexport.export.checkpoint.files import (
     read_config,
     read_json,
 )
+from mmexport.export.checkpoint.packed import PackedTensor, is_idle
 from mmexport.export.checkpoint.shards import (
     PRECISIONS,
     ShardReader,
@@ -114,8 +115,14 @@ class Checkpoint:
 
     @property
     def precision(self) -> Precision:
-        """The precision of the largest tensor, since configs often misstate the dtype."""
-        largest = max(self.stored.values(), key=lambda stored: math.prod(stored.shape))
+        """The precision of the largest tensor, since configs often misstate the dtype.
+
+        Quantised matrices come first, so that their scales are not rounded.
+        """
+        largest = max(
+            self.stored.values(),
+            key=lambda each: (isinstance(each, PackedTensor), math.prod(each.shape)),
+        )
         return PRECISIONS[largest.dtype]
 
     def shape_of(self, name: str) -> tuple[int, ...]:
@@ -155,7 +162,8 @@ class Checkpoint:
                     f"{held[stack]}: use the config that was saved with them"
                 )
         missing = wanted.keys() - self.stored.keys()
-        left_over = self.stored.keys() - wanted.keys() - set(unused)
+        others = self.stored.keys() - wanted.keys() - set(unused)
+        left_over = [name for name in others if not is_idle(name, self.stored)]
         if missing or left_over:
             raise _mismatch(missing, left_over)
         for name, shape in wanted.items():

@@ -125,7 +125,7 @@ def _branch(*values: ir.Value) -> ir.Graph:
 def pack_matmuls(model: ir.Model, decode_batch: int) -> None:
     """Replace int4 and int8 matmuls with MatMulNBits, for CUDA."""
     # `decode_batch` is 0 for a component that never decodes: its many tokens repay dequantising.
-    block, multiple = _TILED_FORM if decode_batch > DIRECT_BATCH else _DIRECT_FORM
+    most, multiple = _TILED_FORM if decode_batch > DIRECT_BATCH else _DIRECT_FORM
     for node in nodes_of(model, "MatMul") + nodes_of(model, "Gemm"):
         x, weight, *_ = inputs_of(node)
         if not (stored := StoredQuantized.from_value(weight)) or stored.values.dtype not in (
@@ -136,6 +136,7 @@ def pack_matmuls(model: ir.Model, decode_batch: int) -> None:
         edit, is_table = Editor(node), node.op_type == "Gemm"
         inputs, outputs = reversed(stored.shape) if is_table else stored.shape
         spare, odd = (-inputs % BLOCK, -outputs % multiple) if decode_batch else (0, 0)
+        block = min(most, stored.block or most)
         y = edit(
             "com.microsoft::MatMulNBits",
             edit.padded(x, spare),
@@ -150,22 +151,29 @@ def pack_matmuls(model: ir.Model, decode_batch: int) -> None:
 
 def _packed(
     edit: Editor, stored: StoredQuantized, is_table: bool, outputs: int, inputs: int, block: int
-) -> tuple[ir.Value, ir.Value]:
-    """MatMulNBits' weights and scales, a row per output. Smaller blocks repeat a scale exactly."""
+) -> list[ir.Value]:
+    """MatMulNBits' weights, scales and any zero points, a row per output."""
     bits, blocks = stored.values.dtype.bitwidth, inputs // block
 
     def values() -> Array:
         levels = array_of(stored.values)
         return unsigned(zero_padded(levels if is_table else levels.T, (outputs, inputs)), bits)
 
-    def scales() -> Array:
-        own = np.atleast_2d(array_of(stored.scales)).T
-        return zero_padded(own.repeat(blocks // own.shape[1], axis=1), (outputs, blocks))
+    def by_block(tensor: ir.TensorProtocol, count: int) -> Array:
+        own = np.atleast_2d(array_of(tensor)).T  # smaller blocks repeat a scale exactly
+        return zero_padded(own.repeat(blocks // own.shape[1], axis=1), (outputs, count))
 
-    return (
+    tensors = [
         derived(edit, values, UINT8, (outputs, blocks, block * bits // 8)),
-        derived(edit, scales, stored.scales.dtype, (outputs, blocks)),
-    )
+        derived(
+            edit, lambda: by_block(stored.scales, blocks), stored.scales.dtype, (outputs, blocks)
+        ),
+    ]
+    if (zeros := stored.zeros) is not None:
+        count = blocks + blocks % (8 // bits)
+        shape = outputs, count * bits // 8
+        tensors.append(derived(edit, lambda: unsigned(by_block(zeros, count), bits), UINT8, shape))
+    return tensors
 
 
 def zero_padded(array: Array, shape: tuple[int, ...]) -> Array:

@@ -1,14 +1,10 @@
-"""The passes for TensorRT and TensorRT-RTX: native attention, fp32 sums and INT4 weights.
-
-TensorRT documents weight-only matmuls only for INT4, and might store 8-bit weights at 16 bits, so a
-decoder's int8 weights are split into two INT4 halves.
-"""
+"""The passes for TensorRT and TensorRT-RTX: native attention, and sums in fp32."""
 
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from mmexport.export.lowering import delta_net, primitive
+from mmexport.export.lowering import delta_net, fp4, primitive
 from mmexport.export.lowering.editing import (
     TENSOR_SCATTER_IR_VERSION,
     TENSOR_SCATTER_OPSET,
@@ -18,24 +14,22 @@ from mmexport.export.lowering.editing import (
     find_best_by_groups,
     inputs_of,
     nodes_of,
-    producer_of,
 )
 from mmexport.export.lowering.tensorrt_moe import compute_all_experts, compute_chosen_or_all_experts
-from mmexport.export.lowering.weights import StoredQuantized, array_of, derived, halves_of, seen_as
+from mmexport.export.lowering.tensorrt_weights import look_up_words, rewrite_quantized_matmuls
+from mmexport.export.lowering.weights import StoredQuantized
 from mmexport.export.plan.limits import gathers_experts
 from mmexport.runtime.bundle.components import Component
-from mmexport.runtime.bundle.contract import BLOCK
 from mmexport.runtime.enums import Lowering, Precision, Target
 from mmexport.runtime.errors import MMExportError
-from mmexport.runtime.utils import Array
 
 FLOAT = ir.DataType.FLOAT
-INT4, INT8, INT32 = ir.DataType.INT4, ir.DataType.INT8, ir.DataType.INT32
 
 # The newest versions that TensorRT 10.3 reads. The remaining ops have only gained types since.
 PRIMITIVE_OPSET, PRIMITIVE_IR_VERSION = 20, 9
 # Its parser also takes INT4 blocks, which ONNX has only from these versions on.
 BLOCKS_OPSET, BLOCKS_IR_VERSION = 21, 10
+FP4_OPSET, FP4_IR_VERSION = 23, 11
 
 # What TensorRT's op computes, in standard ops, so that ONNX Runtime can run the same file.
 # TensorRT's parser prefers its own importer to this function.
@@ -80,10 +74,12 @@ def lower_for_tensorrt(
     else:
         compute_all_experts(model)
     dtype = ir.DataType.from_numpy(np.dtype(precision.dtype))
-    if not component.cache_ports:  # INT4 halves double the arithmetic, which limits a tower
+    # INT4 halves double the arithmetic, which limits a tower.
+    lacks_int8 = lowering == Lowering.PRIMITIVE or target == Target.TENSORRT
+    rewrite_quantized_matmuls(model, splits_all=lacks_int8 and bool(component.cache_ports))
+    if not component.cache_ports:
         add_biases_in_fp32(model, dtype)
-    elif lowering == Lowering.PRIMITIVE or target == Target.TENSORRT:
-        split_into_halves(model)
+    elif lacks_int8:
         look_up_words(model)
     common.RemoveUnusedNodesPass()(model)
     if lowering == Lowering.PRIMITIVE:
@@ -94,6 +90,7 @@ def lower_for_tensorrt(
     find_best_by_groups(model)
     if precision == Precision.FP16:
         accumulate_in_fp32(model)
+    fp4.quantize_inputs_in_tensorrt(model, dtype)
     # Last, since its matmuls are fp32 throughout.
     delta_net.expand_delta_nets(model, component, in_place=lowering == Lowering.NATIVE)
     delta_net.output_new_states(model, component)
@@ -117,6 +114,8 @@ def _to_primitives(model: ir.Model, head_dim: int, dtype: ir.DataType) -> None:
     model.opset_imports[""], model.ir_version = PRIMITIVE_OPSET, PRIMITIVE_IR_VERSION
     if nodes_of(model, "DequantizeLinear"):
         model.opset_imports[""], model.ir_version = BLOCKS_OPSET, BLOCKS_IR_VERSION
+    if nodes_of(model, fp4.ROUND_TO_FP4):
+        model.opset_imports[""], model.ir_version = FP4_OPSET, FP4_IR_VERSION
 
 
 def use_native_cached_attention(model: ir.Model) -> None:
@@ -168,7 +167,7 @@ def accumulate_in_fp32(model: ir.Model) -> None:
     TensorRT folds the casts away. Attention stays fused only if the result is cast back at once.
     """
     for node in nodes_of(model, "MatMul") + nodes_of(model, "Gemm"):
-        if not any(map(_is_fp32, inputs_of(node))) and not _has_integer_input(node):
+        if not any(map(_is_fp32, inputs_of(node))) and not _has_own_sums(node):
             edit = Editor(node)
             wide = [edit("Cast", each, to=FLOAT) for each in inputs_of(node)]
             product = edit(node.op_type, *wide, **node.attributes)
@@ -203,75 +202,11 @@ def _is_fp32(value: ir.Value) -> bool:
     return value.dtype == FLOAT
 
 
-def _has_integer_input(matmul: ir.Node) -> bool:
-    """Whether both operands of a matmul are int8, so that it sums in integers."""
+def _has_own_sums(matmul: ir.Node) -> bool:
+    """Whether both operands of a matmul are int8 or FP4, whose kernels sum in one way only."""
     source = inputs_of(matmul)[0].producer()
+    if source is not None and source.op_type == fp4.ROUND_TO_FP4:
+        return True
     is_rounded = source is not None and source.op_type == "DequantizeLinear"
     stored = StoredQuantized.from_value(inputs_of(matmul)[1])
     return is_rounded and stored is not None and stored.values.dtype == ir.DataType.INT8
-
-
-def split_into_halves(model: ir.Model) -> None:
-    """Store weight-only int8 matmuls as two INT4 halves, each with its own scales."""
-    # W = 16 * high + low, so x @ W = [x, x] @ [16 * high; low].
-    for node in nodes_of(model, "MatMul") + nodes_of(model, "Gemm"):
-        x, weight, *_ = inputs_of(node)
-        stored, source = StoredQuantized.from_value(weight), x.producer()
-        is_rounded = source is not None and source.op_type == "DequantizeLinear"
-        if stored and stored.values.dtype == INT8 and not is_rounded:
-            edit = Editor(node)
-            edit.replace([_in_halves(edit, x, stored, is_table=node.op_type == "Gemm")])
-
-
-def _in_halves(edit: Editor, x: ir.Value, stored: StoredQuantized, is_table: bool) -> ir.Value:
-    inputs, outputs = reversed(stored.shape) if is_table else stored.shape
-    spare, odd = -inputs % BLOCK, outputs % 2
-    blocks = (inputs + spare) // BLOCK
-
-    def halves() -> Array:
-        values = array_of(stored.values)
-        padded = np.pad(values.T if is_table else values, ((0, spare), (0, odd)))
-        return np.concatenate(halves_of(padded))
-
-    def scales() -> Array:
-        low = np.broadcast_to(array_of(stored.scales), (blocks, outputs))
-        return np.pad(np.concatenate([low * 16, low]), ((0, 0), (0, odd)), "edge")
-
-    restored = edit(
-        "DequantizeLinear",
-        derived(edit, halves, INT4, (2 * blocks * BLOCK, outputs + odd)),
-        derived(edit, scales, stored.scales.dtype, (2 * blocks, outputs + odd)),
-        axis=0,
-        block_size=BLOCK,
-    )
-    x = edit.padded(x, spare)
-    return edit.front(edit("MatMul", edit("Concat", x, x, axis=-1), restored), outputs, odd)
-
-
-def look_up_words(model: ir.Model) -> None:
-    """Gather from an int8 embedding table as int32 words, and unpack the bytes by arithmetic."""
-    for node in nodes_of(model, "Gather"):
-        table, ids = inputs_of(node)
-        if not (stored := StoredQuantized.from_value(table)):
-            continue
-        edit, (rows, width) = Editor(node), stored.shape
-        view = seen_as(edit, stored.values, INT32, (rows, width // 4))
-        words = edit("Gather", view, ids)
-        wide, base, half = (edit.constant(each, INT32) for each in (1 << 16, 256, 128))
-        # TensorRT 10 divides in fp32, so the first remainder is small, but off by whole divisors.
-        # A longer chain of Mod nodes takes the builder minutes.
-        pairs = _digits(edit, words, edit("Mod", edit("Mod", words, wide), wide), wide, 3)
-        digits = _digits(edit, pairs, edit("Mod", pairs, base), base, 4)
-        signed = edit("Sub", edit("Mod", edit("Add", digits, half), base), half)
-        levels = edit(
-            "Cast", edit("Reshape", signed, edit.constant([0, 0, width])), to=stored.scales.dtype
-        )
-        own = edit("Gather", inputs_of(producer_of(table))[1], ids)
-        edit.replace([edit("Mul", levels, edit("Unsqueeze", own, edit.constant([2])))])
-
-
-def _digits(edit: Editor, x: ir.Value, low: ir.Value, base: ir.Value, axis: int) -> ir.Value:
-    """The low and high digits of `x` in `base`, on a new last axis. Dividing is exact in fp32."""
-    high = edit("Div", edit("Sub", x, low), base)
-    both = (edit("Unsqueeze", each, edit.constant([axis])) for each in (low, high))
-    return edit("Concat", *both, axis=axis)

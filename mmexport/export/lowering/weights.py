@@ -12,14 +12,16 @@ from mmexport.export.lowering.editing import Editor, inputs_of
 from mmexport.runtime.utils import Array
 
 PAGE = 4096  # ONNX Runtime maps tensors straight from the file
+FP4_LEVELS = [sign * level for sign in (1, -1) for level in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]  # by code
 
 
 @dataclass(frozen=True)
 class StoredQuantized:
-    """The constant values and scales that a DequantizeLinear node reads."""
+    """The constant values, scales and zero points that a DequantizeLinear node reads."""
 
     values: ir.TensorProtocol
     scales: ir.TensorProtocol
+    zeros: ir.TensorProtocol | None = None
 
     @classmethod
     def from_value(cls, value: ir.Value | None) -> "StoredQuantized | None":
@@ -29,12 +31,18 @@ class StoredQuantized:
             return cls.from_value(node.inputs[0])
         if node is None or node.op_type != "DequantizeLinear":
             return None
-        values, scales = (each.const_value for each in inputs_of(node)[:2])
-        return None if values is None or scales is None else cls(values, scales)
+        values, scales, *zeros = (each.const_value for each in inputs_of(node))
+        return None if values is None or scales is None else cls(values, scales, *zeros)
 
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(self.values.shape.numpy())
+
+    @property
+    def block(self) -> int | None:
+        """How many inputs share a scale, or None if the scales are only by output."""
+        scales = self.scales.shape.numpy()
+        return self.shape[-2] // scales[-2] if len(scales) > 1 else None
 
 
 def unpack_int4(packed: Array) -> Array:
@@ -55,16 +63,18 @@ def append_tensor(
 
 
 def array_of(tensor: ir.TensorProtocol, rows: range | None = None) -> Array:
-    """A tensor's values, with int4 as int8. onnx-ir's own reader refuses hard-linked files."""
+    """A tensor's values, with int4 as int8 and fp4 as fp32. onnx-ir refuses hard-linked files."""
     if not isinstance(tensor, ir.ExternalTensor):
         array = tensor.numpy()
         return array.astype(np.int8) if tensor.dtype == ir.DataType.INT4 else array
-    count, *shape = tensor.shape.numpy()
+    count, *shape = tensor.shape.numpy() or (1,)
     rows, size = rows or range(count), tensor.nbytes
     start = (tensor.offset or 0) + size * rows.start // count
     raw = np.memmap(tensor.path, np.int8, "r", start, size * len(rows) // count)
     if tensor.dtype == ir.DataType.INT4:
         return unpack_int4(raw).reshape(len(rows), *shape)
+    if tensor.dtype == ir.DataType.FLOAT4E2M1:
+        return np.array(FP4_LEVELS, np.float32)[unpack_int4(raw)].reshape(len(rows), *shape)
     return raw.view(tensor.dtype.numpy()).reshape(len(rows), *shape)
 
 

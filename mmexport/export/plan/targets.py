@@ -2,7 +2,7 @@
 
 import importlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -136,15 +136,26 @@ def check_devices(wanted: BuildTargets, devices: Sequence[int], engines: bool) -
             )
 
 
-def check_no_fp8_on_cuda(schemes: Mapping[str, Scheme], wanted: BuildTargets) -> None:
-    """Refuse fp8 components on the cuda target. A version 0.1 bundle may keep that pairing."""
+def check_schemes(
+    schemes: Mapping[str, Scheme], imported: Container[str], wanted: BuildTargets
+) -> None:
+    """Refuse float formats on targets without their kernels. A 0.1 bundle may keep fp8 on cuda."""
     for name, scheme in schemes.items():
+        other = "--quantize none" if name in imported else "--quantize int8 or int4"
+        remedy = f"use {other}, or --target tensorrt or tensorrt-rtx"
         if scheme == Scheme.FP8 and Target.CUDA in wanted.of(name):
             raise MMExportError(
                 f"the {name} is fp8, which the cuda target would restore in every run and so run "
-                "slower than fp16: use --quantize int8 or int4, or --target tensorrt or "
-                "tensorrt-rtx"
+                f"slower than fp16: {remedy}"
             )
+        # The CPU holds FP4 weights in 8 bits, which is worth it only if there are no others.
+        lacking = [Target.CUDA] if name in imported else [Target.CUDA, Target.CPU]
+        for target in lacking if scheme == Scheme.NVFP4 else ():
+            if target in wanted.of(name):
+                raise MMExportError(
+                    f"the {name} is nvfp4, and the {target} target has no FP4 kernel: {remedy} "
+                    "for a GPU of SM100 or later"
+                )
 
 
 def check_engine_schemes(

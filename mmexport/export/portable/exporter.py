@@ -1,5 +1,6 @@
 """The half of a build that needs torch: each component's weights, portable graph and probe."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
@@ -9,6 +10,7 @@ from pydantic import ValidationError
 
 from mmexport.export.options import Progress
 from mmexport.export.portable.calibrate import Calibration, Written
+from mmexport.export.portable.imported import Import
 from mmexport.export.portable.record_probe import record_probe, rounding_error
 from mmexport.export.portable.source_model import SourceModel, describe_component
 from mmexport.export.portable.trace import assemble
@@ -22,6 +24,7 @@ from mmexport.runtime.bundle.folder import Bundle
 from mmexport.runtime.bundle.manifest import Manifest
 from mmexport.runtime.disk_cache import digest_of, engine_cache_root, matches_digest
 from mmexport.runtime.enums import Precision
+from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.utils import key_of, replacing
 
 
@@ -40,11 +43,15 @@ class Exporter:
         workspace: Workspace,
         earlier: Bundle | None,
         calibration: Calibration | None,
+        imports: Mapping[str, Import],
     ) -> None:
         self._model, self._manifest, self._calibration = model, manifest, calibration
         self._workspace, self._folder = workspace, workspace.kept
+        self._imports = imports
         calibrated = calibration and calibration.key
-        self._key = key_of(model.stamps, str(manifest.precision), _own_code(), calibrated)
+        self._key = key_of(
+            model.stamps, str(manifest.precision), _own_code(), calibrated, [*imports]
+        )
         found = {each.name: self._find(each, earlier) for each in manifest.components}
         self._found = {name: each for name, each in found.items() if each}
         self._quality = None
@@ -109,13 +116,28 @@ class Exporter:
 
     def _write_weights(self, component: Component, progress: Progress) -> Written:
         path = self._folder / component.weights
-        if self._calibration:
-            return self._calibration.write(component, path)
-        progress(f"writing the {component.name}'s weights")
-        steps = self._model.definition.components[component.name]
-        store = WeightStore(path, self._manifest.precision)
-        store.write(weights_of(steps), self._model.checkpoint)
-        return Written(store, steps)
+        store, imported = (
+            WeightStore(path, self._manifest.precision),
+            self._imports.get(component.name),
+        )
+        written = Written(store, self._model.definition.components[component.name])
+        if (
+            self._calibration
+        ):  # an imported component takes from it only its peaks and any rescaling
+            written = self._calibration.write(component, path)
+        else:
+            progress(f"writing the {component.name}'s weights")
+            if imported is None:
+                store.write(weights_of(written.steps), self._model.checkpoint)
+        if imported is None:
+            return written
+        if written.export.is_widened and imported.rounds_inputs:
+            raise MMExportError(
+                f"the {component.name}'s activations come too near fp16's 65,504, and its fixed "
+                "input scales rule out rescaling them: build with --dtype bf16"
+            )
+        export = written.export.model_copy(update={"quantization": imported.write(store)})
+        return Written(store, written.steps, export)
 
     def _record_probe(self, component: Component, written: Written) -> dict[str, object]:
         """Record the probe, and return the `ExportInfo` fields that set its tolerance."""
@@ -132,6 +154,7 @@ class Exporter:
         if quantization:
             in_graph = exact._replace(changes=partial(input_changes, store, "graph"))
             block = self._manifest.kernel_block(component, quantization.scheme)
+            block = max(block, quantization.block)  # the kernel follows wider blocks of weights
             in_kernels = exact._replace(changes=partial(input_changes, store, block))
             errors = {"kernel_error": error_of(in_kernels, Precision.FP32)}
             if quantization.scheme.rounds_inputs:

@@ -1,7 +1,7 @@
 """Opens a checkpoint, and plans its bundle's manifest before any weight is read."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -19,6 +19,7 @@ from mmexport.export.checkpoint.reader import Checkpoint
 from mmexport.export.checkpoint.tokenizer import TextAssets
 from mmexport.export.options import LimitOptions, QuantizationOptions
 from mmexport.export.plan.limits import with_limits
+from mmexport.export.portable.imported import Import
 from mmexport.graphs.blocks import Step, Weight, by_layer, outer_ports, weights_of
 from mmexport.graphs.definition import ModelDefinition
 from mmexport.graphs.families import family_of
@@ -81,10 +82,13 @@ def plan_manifest(
     limits: LimitOptions,
     only_tower: bool = False,
     quantization: QuantizationOptions | None = None,
+    imports: Mapping[str, Import] | None = None,
 ) -> Manifest:
     definition, scheme_of = model.definition, (quantization or QuantizationOptions()).scheme_of
     tower, *decoders = (
-        describe_component(name, steps, precision, _estimate(precision, scheme_of(name)))
+        describe_component(
+            name, steps, precision, _estimate(precision, scheme_of(name), (imports or {}).get(name))
+        )
         for name, steps in definition.components.items()
     )
     unlimited = Manifest(
@@ -107,15 +111,19 @@ def plan_manifest(
     return with_limits(unlimited, limits)
 
 
-def _estimate(precision: Precision, scheme: Scheme) -> Callable[[Weight], int]:
+def _estimate(
+    precision: Precision, scheme: Scheme, imported: Import | None
+) -> Callable[[Weight], int]:
     """A function that estimates a weight's stored bytes."""
-    # Calibration picks which int4 matrices stay at 8 bits, so 5.4 bits is the highest average.
+    # Calibration picks which 4-bit matrices stay at 8 bits, so 5.4 bits is the highest average.
 
     def size(weight: Weight) -> int:
+        if imported and (packed := imported.size_of(weight)):
+            return packed
         bits: float = 8 * np.dtype(precision.dtype).itemsize
         if scheme != Scheme.NONE and len(weight.shape) > 1:
             is_table = len(weight.shape) == 2 and weight.layout == "joined"
-            bits = 5.4 if scheme == Scheme.INT4 and not is_table else 8.1
+            bits = 5.4 if scheme in (Scheme.INT4, Scheme.NVFP4) and not is_table else 8.1
         return round(math.prod(weight.shape) * bits / 8)
 
     return size

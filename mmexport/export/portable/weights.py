@@ -1,7 +1,8 @@
-"""A component's weights file, plain or quantised, and the Q/DQ nodes that read the latter."""
+"""A component's weights file, plain or quantised, and the same weights as torch uses them."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Literal
 
@@ -10,15 +11,18 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from mmexport.calibration.quantizer import QuantizedWeight, Quantizer
-from mmexport.calibration.rounding import InputRounding, Kind, QuantizedTensor, rounded_in_blocks
+from mmexport.calibration.quantizer import Quantizer
+from mmexport.calibration.rounding import (
+    InputRounding,
+    Kind,
+    QuantizedTensor,
+    QuantizedWeight,
+    rounded_in_blocks,
+)
 from mmexport.export.checkpoint.reader import Checkpoint
-from mmexport.export.lowering.editing import Editor
-from mmexport.export.lowering.weights import append_tensor, unpack_int4
+from mmexport.export.lowering.weights import append_tensor, array_of
 from mmexport.graphs.blocks import Step, Weight, weights_of
 from mmexport.graphs.torch_backend import PIECE, InputChanges, WeightReader, torch_dtype
-from mmexport.runtime.bundle.components import LEAST_ROW_PEAK
-from mmexport.runtime.bundle.contract import BLOCK
 from mmexport.runtime.enums import Precision
 from mmexport.runtime.errors import MMExportError
 
@@ -26,11 +30,24 @@ _TYPES: dict[Kind, ir.DataType] = {
     "int8": ir.DataType.INT8,
     "int4": ir.DataType.INT4,
     "fp8": ir.DataType.FLOAT8E4M3FN,
+    "fp4": ir.DataType.FLOAT4E2M1,
 }
 _KINDS = {dtype: kind for kind, dtype in _TYPES.items()}
 
 # The tensors that accompany a quantised weight are stored as `WEIGHT/SUFFIX`, with these suffixes.
 SCALES, INPUT_SCALE, FACTORS = "scales", "input_scale", "factors"
+ZEROS, GLOBAL_SCALE, ORDER = "zeros", "global_scale", "order"
+
+
+def segment_name(weight: str, index: int) -> str:
+    """Parts of a fused matrix that were quantised unalike are stored apart, as segments."""
+    return f"{weight}/{index}" if index else weight
+
+
+def segments_of(weight: str, stored: Container[str]) -> list[str]:
+    """The names of a weight's segments, or none if it is one plain tensor."""
+    names = list(takewhile(stored.__contains__, (segment_name(weight, n) for n in count())))
+    return names if len(names) > 1 or f"{weight}/{SCALES}" in stored else []
 
 
 class WeightStore:
@@ -68,7 +85,8 @@ class WeightStore:
 
     def size_of(self, weight: Weight) -> int:
         """A weight's stored bytes, including its scales."""
-        names = weight.name, f"{weight.name}/{SCALES}"
+        segments = segments_of(weight.name, self.tensors) or [weight.name]
+        names = (name + part for name in segments for part in ("", f"/{SCALES}", f"/{ZEROS}"))
         return sum(self.tensors[name].nbytes for name in names if name in self.tensors)
 
     def read(self, weight: Weight) -> torch.Tensor:
@@ -76,7 +94,9 @@ class WeightStore:
         return self.named(weight.name)
 
     def named(self, name: str) -> torch.Tensor:
-        return self.raw(name).view(self.dtype).reshape(self.tensors[name].shape.numpy())
+        stored = self.tensors[name]
+        dtype = torch_dtype(stored.dtype.numpy().name)
+        return self.raw(name).view(dtype).reshape(stored.shape.numpy())
 
     def raw(self, name: str) -> torch.Tensor:
         """A tensor's bytes, memory-mapped so that experts no token is routed to never load."""
@@ -121,25 +141,48 @@ def write_quantized(
 ) -> None:
     for weight in dict.fromkeys(weights):
         if encoded := quantizer.encode(weight):
-            _write(store, weight.name, encoded)
+            write_encoded(store, weight.name, encoded)
         else:
             store.add(weight.name, weight.shape, [read(weight)])
 
 
-def _write(store: WeightStore, name: str, encoded: QuantizedWeight) -> None:
-    kind, values, scales = encoded.rounded.kind, encoded.rounded.values, encoded.rounded.scales
-    packed = values.contiguous().view(torch.uint8).flatten()
-    if kind == "int4":
-        packed = packed[0::2] & 15 | packed[1::2] << 4
-    store.add(name, values.shape, [packed], _TYPES[kind])
-    others = {SCALES: scales.squeeze() if kind == "fp8" else scales}
-    if kind == "int8" and values.ndim == 2:
-        others[SCALES] = scales.squeeze(-2)
-    if rounding := encoded.rounding:
-        parts = {INPUT_SCALE: rounding.scale, FACTORS: rounding.factors}
-        others |= {part: tensor for part, tensor in parts.items() if tensor is not None}
-    for part, tensor in others.items():
-        store.add(f"{name}/{part}", tensor.shape, [tensor.cpu().to(store.dtype)])
+def write_encoded(store: WeightStore, name: str, encoded: QuantizedWeight) -> None:
+    matrix, rounding = (
+        encoded.rounded,
+        encoded.rounding or InputRounding(encoded.rounded.kind, None),
+    )
+    kind, scales = matrix.kind, matrix.scales
+    for part, levels in ((name, matrix.values), (f"{name}/{ZEROS}", matrix.zeros)):
+        if levels is not None:
+            store.add(part, levels.shape, [_packed(levels, kind)], _TYPES[kind])
+    if kind in ("int8", "fp8") and scales.shape[:-1] == (1,) and matrix.zeros is None:
+        scales = scales.squeeze() if kind == "fp8" else scales.squeeze(0)
+    of_scales = of_input = store.dtype
+    if matrix.global_scale is not None:
+        scales, of_scales, of_input = (
+            scales / matrix.global_scale,
+            torch.float8_e4m3fn,
+            torch.float32,
+        )
+    others = {
+        SCALES: (scales, of_scales),
+        GLOBAL_SCALE: (matrix.global_scale, torch.float32),
+        INPUT_SCALE: (rounding.scale, of_input),
+        FACTORS: (rounding.factors, store.dtype),
+        ORDER: (encoded.order, torch.int32),
+    }
+    for part, (tensor, dtype) in others.items():
+        if tensor is not None:
+            onnx_dtype = ir.DataType.from_numpy(np.dtype(str(dtype).removeprefix("torch.")))
+            store.add(f"{name}/{part}", tensor.shape, [tensor.cpu().to(dtype)], onnx_dtype)
+
+
+def _packed(levels: Tensor, kind: Kind) -> Tensor:
+    raw = levels.contiguous().view(torch.uint8).flatten()
+    if kind == "fp4":
+        numbers = raw.numpy().view(_TYPES["fp8"].numpy())
+        raw = torch.from_numpy(numbers.astype(_TYPES["fp4"].numpy()).view(np.uint8))
+    return raw[0::2] & 15 | raw[1::2] << 4 if kind in ("int4", "fp4") else raw
 
 
 def restored_precision(precision: Precision) -> Precision:
@@ -151,37 +194,45 @@ def write_restored(quantized: WeightStore, steps: Sequence[Step], folder: Path) 
     """Dequantise the stored weights into `folder`, so that torch computes with the same values."""
     store = WeightStore(folder / quantized.path.name, restored_precision(quantized.precision))
     for weight in dict.fromkeys(weights_of(steps)):
-        store.add(weight.name, weight.shape, _restored(quantized, weight, store.dtype))
+        names = segments_of(weight.name, quantized.tensors)
+        if len(names) > 1:  # `input_changes` gives each segment a copy of the input
+            whole = torch.block_diag(*(_matrix(quantized, n, weight.shape[0]) for n in names))
+            store.add(weight.name, whole.shape, [whole.to(store.dtype)])
+        else:
+            pieces = _restored(quantized, weight) if names else [quantized.read(weight)]
+            store.add(weight.name, weight.shape, (each.to(store.dtype) for each in pieces))
     return store
 
 
-def _restored(store: WeightStore, weight: Weight, dtype: torch.dtype) -> Iterator[Tensor]:
-    stored = store.tensors[weight.name]
-    if (kind := _KINDS.get(stored.dtype)) is None:
-        yield store.read(weight).to(dtype)
+def _restored(store: WeightStore, weight: Weight) -> Iterator[Tensor]:
+    if weight.layout == "transposed":
+        yield _matrix(store, weight.name, weight.shape[0])
         return
-    values, shape = store.raw(weight.name).view(torch.int8), stored.shape.numpy()
-    if kind == "int4":
-        values = torch.from_numpy(unpack_int4(values.numpy()))
-    values = values.view(torch.float8_e4m3fn if kind == "fp8" else torch.int8).reshape(shape)
-    scales = store.named(f"{weight.name}/{SCALES}").float()
-    if len(shape) == 3:
+    kind = _KINDS[store.tensors[weight.name].dtype]
+    values, scales = _levels(store, weight.name), store.named(f"{weight.name}/{SCALES}").float()
+    if values.ndim == 3:
         for own, own_scales in zip(values, scales, strict=True):
-            yield (
-                QuantizedTensor(kind, own, torch.atleast_2d(own_scales))
-                .dequantize(weight.shape[2])
-                .T.to(dtype)
-            )
-    elif weight.layout == "transposed":
-        yield (
-            QuantizedTensor(kind, values, torch.atleast_2d(scales))
-            .dequantize(weight.shape[0])
-            .to(dtype)
-        )
+            yield QuantizedTensor(kind, own, own_scales).dequantize(weight.shape[2]).T
     else:
-        rows = max(PIECE // shape[1], 1)
+        rows = max(PIECE // values.shape[1], 1)
         for own, own_scales in zip(values.split(rows), scales.split(rows), strict=True):
-            yield (own * own_scales[:, None]).to(dtype)
+            yield own * own_scales[:, None]
+
+
+def _matrix(store: WeightStore, name: str, inputs: int) -> Tensor:
+    if (scales := _part(store, name, SCALES)) is None:
+        return store.named(name).float()
+    scales = torch.atleast_2d(scales.float())
+    if (global_scale := _part(store, name, GLOBAL_SCALE)) is not None:
+        scales = scales * global_scale
+    zeros = _levels(store, f"{name}/{ZEROS}") if f"{name}/{ZEROS}" in store.tensors else None
+    matrix = QuantizedTensor(_KINDS[store.tensors[name].dtype], _levels(store, name), scales, zeros)
+    return QuantizedWeight(matrix, order=_part(store, name, ORDER)).dequantize(inputs)
+
+
+def _levels(store: WeightStore, name: str) -> Tensor:
+    stored = store.tensors[name]
+    return torch.from_numpy(array_of(stored)) if stored.dtype.bitwidth == 4 else store.named(name)
 
 
 def input_changes(
@@ -194,16 +245,24 @@ def input_changes(
     """
     changes: InputChanges = {}
     for parameter, weight in step.weights.items():
-        if weight.layout != "transposed" or f"{weight.name}/{SCALES}" not in store.tensors:
-            continue
-        scale, factors = (_part(store, weight.name, part) for part in (INPUT_SCALE, FACTORS))
-        rounding = InputRounding(_KINDS[store.tensors[weight.name].dtype], scale, factors)
-        change = rounding.clipped if rounds == "none" else rounding.rounded
-        if isinstance(rounds, int) and scale is None:
-            changes[parameter.removesuffix(".weight")] = partial(_in_kernel, rounding, rounds)
-        else:
-            changes[parameter.removesuffix(".weight")] = change
+        if weight.layout == "transposed" and (names := segments_of(weight.name, store.tensors)):
+            each = [_input_change(store, rounds, name) for name in names]
+            changes[parameter.removesuffix(".weight")] = partial(_side_by_side, each)
     return changes
+
+
+def _input_change(store: WeightStore, rounds: str | int, name: str) -> Callable[[Tensor], Tensor]:
+    if (kind := _KINDS.get(store.tensors[name].dtype)) is None:
+        return lambda x: x
+    scale, factors = (_part(store, name, part) for part in (INPUT_SCALE, FACTORS))
+    rounding = InputRounding(kind, scale, factors)
+    if isinstance(rounds, int) and scale is None:
+        return partial(_in_kernel, rounding, rounds)
+    return rounding.clipped if rounds == "none" else rounding.rounded
+
+
+def _side_by_side(changes: Sequence[Callable[[Tensor], Tensor]], x: Tensor) -> Tensor:
+    return torch.cat([change(x) for change in changes], dim=-1)
 
 
 def _part(store: WeightStore, name: str, part: str) -> Tensor | None:
@@ -212,69 +271,3 @@ def _part(store: WeightStore, name: str, part: str) -> Tensor | None:
 
 def _in_kernel(rounding: InputRounding, block: int, x: Tensor) -> Tensor:
     return rounded_in_blocks(rounding.clipped(x), block)
-
-
-def insert_qdq(
-    model: ir.Model, stored: Mapping[str, ir.TensorProtocol], inputs: Mapping[str, int]
-) -> None:
-    """Give each use of a quantised weight its own nodes. `inputs` has unpadded input widths."""
-    graph = model.graph
-
-    def part(name: str) -> ir.Value:
-        if name not in graph.initializers:
-            graph.register_initializer(ir.val(name, const_value=stored[name]))
-        return graph.initializers[name]
-
-    for node in list(graph):
-        edit = Editor(node)
-        for index, weight in enumerate(node.inputs):
-            if weight is None or f"{(name := weight.name)}/{SCALES}" not in stored:
-                continue
-            assert weight.shape is not None and weight.dtype is not None  # noqa: PT018
-            if node.op_type == "RoutedExperts":
-                # The op takes each expert's matrix as [outputs, inputs].
-                restored = _restored_experts(edit, weight, part(f"{name}/{SCALES}"))
-                node.replace_input_with(index, edit("Transpose", restored, perm=[0, 2, 1]))
-                continue
-            is_matrix = node.op_type == "MatMul"  # otherwise an embedding table
-            form = {"axis": int(is_matrix)}
-            if weight.dtype == ir.DataType.INT4:
-                form = {"axis": 0, "block_size": BLOCK}
-            restored = edit("DequantizeLinear", weight, part(f"{name}/{SCALES}"), **form)
-            if not is_matrix:
-                node.replace_input_with(index, restored)
-                continue
-            x = edit.padded(node.inputs[0], weight.shape.numpy()[0] - inputs[str(name)])
-            if f"{name}/{FACTORS}" in stored:
-                x = edit("Mul", x, part(f"{name}/{FACTORS}"))
-            if f"{name}/{INPUT_SCALE}" not in stored:
-                y = edit("MatMul", x, restored)
-            elif weight.dtype == ir.DataType.INT8:
-                y = _by_rows(edit, x, part(f"{name}/{INPUT_SCALE}"), weight, restored)
-            else:
-                x = _rounded(edit, x, part(f"{name}/{INPUT_SCALE}"), weight)
-                y = edit("MatMul", x, restored)
-            edit.replace([y])
-            break
-
-
-def _rounded(edit: Editor, x: ir.Value, scale: ir.Value, like: ir.Value) -> ir.Value:
-    zero = edit.constant(0, like.dtype)
-    return edit("DequantizeLinear", edit("QuantizeLinear", x, scale, zero), scale, zero)
-
-
-def _by_rows(
-    edit: Editor, x: ir.Value, scale: ir.Value, weight: ir.Value, restored: ir.Value
-) -> ir.Value:
-    """A matmul whose input is quantised to int8 per token."""
-    # TensorRT takes only constant scales, so each token is divided by its peak around the matmul.
-    peaks = edit("ReduceMax", edit("Abs", x), edit.constant([-1]))
-    peaks = edit("Max", peaks, edit.constant(LEAST_ROW_PEAK, scale.dtype))
-    rounded = _rounded(edit, edit("Div", x, peaks), scale, weight)
-    return edit("Mul", edit("MatMul", rounded, restored), peaks)
-
-
-def _restored_experts(edit: Editor, values: ir.Value, scales: ir.Value) -> ir.Value:
-    assert values.shape is not None and scales.shape is not None  # noqa: PT018
-    block = BLOCK if values.dtype == ir.DataType.INT4 else values.shape[1]
-    return edit("DequantizeLinear", values, scales, axis=1, block_size=block)

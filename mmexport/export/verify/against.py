@@ -130,7 +130,8 @@ def check_graphs(
 ) -> Iterator[Check]:
     """Compare the tower's embeddings, the first logits and the greedy tokens with `expected`."""
     tolerance = tolerance_of(model.tower.runner, *([model.decoder.runner] if prompt else []))
-    if model.manifest.is_quantized:  # it differs by design: see the quality report
+    # Our own quantisation differs by design. An import is compared with its own restored weights.
+    if any(c.export.quantization and not c.is_imported for c in model.manifest.components):
         tolerance = GREATEST_TOLERANCE
     encoded = model.tower.encode(media, require_finite=False)
     if encoded is None:

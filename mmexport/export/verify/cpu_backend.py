@@ -10,11 +10,12 @@ import onnxruntime as ort
 
 from mmexport.export.lowering.cuda import BF16, FLOAT
 from mmexport.export.lowering.editing import Editor
+from mmexport.export.verify.fp4_emulation import emulate_fp4
 from mmexport.runtime.backends.base import ExecutionContext, Session, Tensor, host_view
 from mmexport.runtime.backends.ort import OrtBackend, OrtSession, attach
 from mmexport.runtime.bundle.components import Component, Port, Stage
 from mmexport.runtime.bundle.folder import Bundle
-from mmexport.runtime.enums import Precision, Target
+from mmexport.runtime.enums import Precision, Scheme, Target
 from mmexport.runtime.utils import Array, version_numbers
 
 SEGMENT_BYTES = 1 << 29
@@ -43,7 +44,7 @@ def _share_one_arena() -> None:
 
 
 class CpuCheckBackend(OrtBackend):
-    """Runs a graph's own nodes on the CPU, with bf16 as fp32 and a large graph in segments."""
+    """Runs a graph's own nodes on the CPU, with bf16 and FP4 as fp32, and a large one in parts."""
 
     def __init__(self, target: Target) -> None:
         super().__init__(target)
@@ -52,10 +53,12 @@ class CpuCheckBackend(OrtBackend):
 
     def load(self, bundle: Bundle, component: Component, stage: Stage) -> Session:
         is_large = _is_large(bundle, component)
-        if bundle.manifest.precision != Precision.BF16 and not is_large:
+        is_native = bundle.manifest.precision != Precision.BF16 and component.scheme != Scheme.NVFP4
+        if is_native and not is_large:
             return super().load(bundle, component, stage)
         graph = bundle.file(stage.graph)
         model, open_session = ir.load(graph), partial(self.open_session, bundle, component, graph)
+        emulate_fp4(model)
         widen_bf16(model)
         if is_large:
             return SegmentedSession(model, SEGMENT_BYTES, open_session)

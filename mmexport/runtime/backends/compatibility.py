@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from mmexport.runtime.backends.cuda import ADA, AMPERE, TURING, Gpu
+from mmexport.runtime.backends.cuda import ADA, AMPERE, BLACKWELL, TURING, Gpu
 from mmexport.runtime.bundle.components import Component, Engine, Stage
 from mmexport.runtime.bundle.contract import CACHE_ROWS
 from mmexport.runtime.bundle.folder import Bundle
@@ -15,6 +15,8 @@ from mmexport.runtime.utils import version_numbers
 RTX_CAPABILITIES = (TURING, 80, 86, ADA, 120, 121)
 # The names that the first release of format 1 wrote in `Engine.gpu`.
 _NAMED_KINDS = {"Turing GPUs": RTX_CAPABILITIES[:1], "Ampere and later GPUs": RTX_CAPABILITIES[1:]}
+# The first compute capability with each float format.
+_FIRST_WITH = {Scheme.FP8: ADA, Scheme.NVFP4: BLACKWELL}
 # For the variable __LUNOWUD. NVIDIA's LLM runtime turns these off, and calls the second broken.
 FAULTY_FUSIONS = "-peep:fc_h_fusion=off -peep:match_dual_gemm=off"
 
@@ -50,7 +52,7 @@ def rtx_capabilities(scheme: Scheme, gpu: Gpu | None) -> tuple[int, ...]:
     """The compute capabilities that a TensorRT-RTX build targets, given the local GPU if any."""
     if gpu and gpu.capability == TURING:
         return (TURING,)
-    return tuple(each for each in RTX_CAPABILITIES[1:] if scheme != Scheme.FP8 or each >= ADA)
+    return tuple(each for each in RTX_CAPABILITIES[1:] if each >= _FIRST_WITH.get(scheme, 0))
 
 
 def gpu_kind(target: Target, gpu: Gpu | None, scheme: Scheme = Scheme.NONE) -> str:
@@ -65,10 +67,12 @@ def gpu_kind(target: Target, gpu: Gpu | None, scheme: Scheme = Scheme.NONE) -> s
 
 
 def check_scheme(scheme: Scheme, gpu: Gpu | None) -> None:
-    if scheme == Scheme.FP8 and gpu and gpu.capability < ADA:
+    if gpu and gpu.capability < (first := _FIRST_WITH.get(scheme, 0)):
+        other = Scheme.W8A8 if scheme == Scheme.FP8 else Scheme.INT4
         raise MMExportError(
-            f"fp8 needs a GPU of SM89 or later, and {gpu.name} is SM{gpu.capability}: "
-            "build the checkpoint with --quantize w8a8"
+            f"{scheme} needs a GPU of SM{first} or later, and {gpu.name} is SM{gpu.capability}: "
+            f"build the checkpoint with --quantize {other}, or with --quantize none if it is "
+            f"{scheme} already"
         )
 
 

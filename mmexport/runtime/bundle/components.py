@@ -6,11 +6,12 @@ from typing import Annotated, Literal
 
 from pydantic import Field, PositiveInt, field_validator
 
-from mmexport.runtime.bundle.contract import Record, added_later
+from mmexport.runtime.bundle.contract import BLOCK, Record, added_later
 from mmexport.runtime.enums import Lowering, Scheme, Target
 
 # The smallest divisor when activations are scaled per token: fp16's smallest normal number.
 LEAST_ROW_PEAK = 2.0**-14
+FP4_BLOCK = 16  # values that share an fp8 scale in NVFP4
 
 # A bare name, so that a manifest cannot point outside its folder.
 FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
@@ -29,9 +30,15 @@ class Quantization(Record):
     input_error: float = 0
     # The same when every quantised matmul's input is quantised, as ONNX Runtime's kernels do.
     kernel_error: float = 0
+    # Inputs that share a scale in the matrices that have blocks: the fewest, if they differ.
+    block: PositiveInt = added_later(BLOCK)
+    # The checkpoint's format, if it was quantised already and its integers and scales were kept.
+    imported: str | None = added_later(None)
 
     def __str__(self) -> str:
         method = f"calibrated on {self.samples} samples" if self.samples else "plain rounding"
+        if self.imported:
+            method = f"imported from {self.imported}"
         bits = f"{self.layer_bits:.2f} bits a weight in its layers"
         return "; ".join([f"{self.scheme}, {method}", bits, *self.notes])
 
@@ -229,6 +236,11 @@ class Component(Ported):
     @property
     def scheme(self) -> Scheme:
         return self.export.quantization.scheme if self.export.quantization else Scheme.NONE
+
+    @property
+    def is_imported(self) -> bool:
+        """Whether its checkpoint was quantised already."""
+        return bool(self.export.quantization and self.export.quantization.imported)
 
     @property
     def exported_files(self) -> list[str]:
