@@ -32,7 +32,7 @@ def bytes_per_token(manifest: Manifest, context: int) -> int:
     decoder, itemsize = manifest.decoder, np.dtype(manifest.precision.dtype).itemsize
     table = int(decoder.ports["logits"].shape[1]) * decoder.dimensions.width
     weights = sum(decoder.dimensions.layer_bytes)  # a tied embedding table counts twice here
-    weights -= table * (1 if decoder.export.quantization else itemsize)
+    weights -= table * (1 if decoder.export.quantization and not decoder.is_imported else itemsize)
     sizes = {"batch": 1, "context": context}
     states = sum(4 * math.prod(port.shape_at(sizes)) for port in decoder.state_ports)
     return (

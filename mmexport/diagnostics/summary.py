@@ -68,7 +68,8 @@ def _calibration_lines(component: Component, with_peaks: bool) -> Iterator[str]:
         share = component.dimensions.weights_bytes / (4 * quantization.parameters)
         yield f"  scheme   {quantization}; {share:.0%} of fp32"
         errors = (f"{name} {error:.1%}" for name, error in quantization.worst.items())
-        yield f"  worst    {', '.join(errors)}"
+        if quantization.worst:
+            yield f"  worst    {', '.join(errors)}"
     if export.peaks and (with_peaks or export.is_widened):
         highest = sorted(export.peaks.items(), key=lambda each: -each[1])[:3]
         remedy = "; too near fp16's 65,504, so its state is fp32 and those matmuls are rescaled"

@@ -14,8 +14,8 @@ from mmexport.export.plan.targets import (
     check_cuda,
     check_devices,
     check_engine_schemes,
-    check_no_fp8_on_cuda,
     check_precision,
+    check_schemes,
     named_targets,
     unbuildable_reason,
 )
@@ -92,7 +92,7 @@ def _targets(manifest: Manifest, options: BuildOptions, progress: Progress) -> B
     named = named_targets(options, only_tower=not manifest.decoders)
     check_precision(named.all, manifest.precision)
     schemes = {each.name: each.scheme for each in manifest.components}
-    check_no_fp8_on_cuda(schemes, named)
+    check_schemes(schemes, [each.name for each in manifest.components if each.is_imported], named)
     is_bare = not (options.targets or options.tower_backend or options.decoder_backend)
     tower, decoder = named.tower, named.decoder
     if is_bare or (options.tower_stages and not tower):

@@ -6,7 +6,7 @@ On a CPU, starting a node costs a small model as much as the node's work.
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from mmexport.export.lowering import ort_quantized
+from mmexport.export.lowering import fp4, ort_quantized
 from mmexport.export.lowering.delta_net import fuse_delta_nets
 from mmexport.export.lowering.editing import (
     Editor,
@@ -26,6 +26,7 @@ _SKIP_NORM = "com.microsoft::SkipSimplifiedLayerNormalization"
 def lower_for_cpu(model: ir.Model, component: Component, precision: Precision) -> None:
     fuse_experts(model)
     fuse_delta_nets(model)
+    fp4.widen_to_int8(model)
     ort_quantized.restore_only_rows_in_use(model)
     if component.cache_ports:
         ort_quantized.round_small_matmuls_in_kernels(model)
