@@ -7,7 +7,7 @@ from mmexport.runtime.disk_cache import DiskCacheEntry
 from mmexport.runtime.enums import Lowering, Target
 
 RTX = Target.TENSORRT_RTX
-QUANTISED = {"Int4", "Int8", "FP8"}
+QUANTISED = {"Int4", "Int8", "FP8", "FP4E2M1"}
 
 
 def kernels_by_profile(component, index=0):
