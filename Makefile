@@ -3,6 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 TRITON := .venv/triton
 ORT_GPU := .venv/onnxruntime-gpu
+QUANTIZERS := .venv/quantizers
 MODEL := HuggingFaceTB/SmolVLM-256M-Instruct
 BUNDLE := bundles/smolvlm
 PHOTO = $(shell $(BIN)/python -c "import skimage; print(skimage.data_dir)")/chelsea.png
@@ -23,7 +24,7 @@ gpu:
 test:
 	$(MAKE) --jobs 2 lint pytest
 
-pytest: $(TRITON)/.installed $(ORT_GPU)/.installed
+pytest: $(TRITON)/.installed $(ORT_GPU)/.installed $(QUANTIZERS)/.installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --durations 25
 
 # Every family in every precision, lowering and quantisation, where `test` takes a cover of them.
@@ -57,4 +58,10 @@ $(TRITON)/.installed: $(INSTALLED)
 # The real CUDA provider, which the tests run over stand-in CUDA libraries.
 $(ORT_GPU)/.installed: $(INSTALLED)
 	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $(ORT_GPU) onnxruntime-gpu==1.32.0
+	touch $@
+
+# The tests use their rounding and packing, which run without the rest of their requirements.
+$(QUANTIZERS)/.installed: $(INSTALLED)
+	$(BIN)/pip install --quiet --no-compile --no-deps --no-build-isolation --upgrade --target $(QUANTIZERS) autoawq==0.2.9
+	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $(QUANTIZERS) --only-binary :all: --python-version 3.11 auto-gptq==0.7.1
 	touch $@

@@ -97,7 +97,8 @@ def test_a_hub_failure_is_named(hub, failure, message):
     ("change", "message"),
     [
         (with_only("pytorch_model.bin"), "pytorch_model.bin is a pickle"),
-        (setting("quantize_config", bits=4), "quantised (GPTQ)"),
+        (setting("quantize_config", bits=3), "quantize_config.json has gptq with bits 3"),
+        (setting("hf_quant_config", quantization={"quant_algo": "MXFP4"}), "quant_algo 'MXFP4'"),
         (setting("model.safetensors.index:weight_map", **{"a.absmax": "b"}), "(bitsandbytes"),
         (setting("config", model_type="qwen3_6"), "The nearest family is Qwen3.5,"),
         (setting("config", model_type="internvl4"), "The nearest family is InternVL,"),

@@ -61,7 +61,9 @@ def _save(source, folder, packed, restored, settings=None):
     merge_shards(shutil.copytree(source, folder / "checkpoint"), pack)
     merge_shards(shutil.copytree(source, folder / "restored"), restore)
     if settings:
-        edit_json(folder / "checkpoint/config.json", lambda c: c.update(quantization_config=settings))
+        edit_json(
+            folder / "checkpoint/config.json", lambda c: c.update(quantization_config=settings)
+        )
 
 
 def auto_gptq(source, folder, bits, group_size, sym, desc_act):
@@ -94,7 +96,10 @@ def autoawq(source, folder, group_size):
         layer.weight.data, *found = quantizer.pseudo_quantize_tensor(own, layer.weight.data)
         new = gemm.WQLinear_GEMM.from_linear(layer, 4, group_size, False, *(x.T for x in found))
         parts = new.qweight, new.qzeros, new.scales.float()
-        packed[name], restored[name] = new.state_dict(), gemm.dequantize_gemm(*parts, 4, group_size).T
+        packed[name], restored[name] = (
+            new.state_dict(),
+            gemm.dequantize_gemm(*parts, 4, group_size).T,
+        )
     settings = {"bits": 4, "group_size": group_size, "version": "gemm", "zero_point": True}
     _save(source, folder, packed, restored, {"quant_method": "awq", **settings})
 
@@ -158,7 +163,9 @@ def modelopt(source, folder, recipe, with_cache=False):
     model = transformers.AutoModelForMultimodalLM.from_pretrained(source, dtype=torch.float16)
     torch.manual_seed(0)
     # Rows as large as an image's embeddings, or the inputs' fixed scales would clip those.
-    rows = torch.randn(2, 64, 256, dtype=torch.float16) * torch.logspace(-1, 0.5, 64)[:, None].half()
+    rows = (
+        torch.randn(2, 64, 256, dtype=torch.float16) * torch.logspace(-1, 0.5, 64)[:, None].half()
+    )
     mtq.quantize(model, config, lambda model: model(inputs_embeds=rows))
     export.export_hf_checkpoint(model, export_dir=folder / "checkpoint")
     tensors = load_file(folder / "checkpoint/model.safetensors")
@@ -239,7 +246,9 @@ WRITERS = {
 def main(root):
     checkpoints.qwen2_vl(root / "dense", TEXT)
     checkpoints.qwen2_vl(root / "even", TEXT | {"intermediate_size": 384})
-    qwen3_checkpoints.qwen3_5_moe(root / "routed", {"hidden_size": 128, "moe_intermediate_size": 64})
+    qwen3_checkpoints.qwen3_5_moe(
+        root / "routed", {"hidden_size": 128, "moe_intermediate_size": 64}
+    )
     for source in list(root.iterdir()):
         merge_shards(source)
     for name, (source, write) in WRITERS.items():

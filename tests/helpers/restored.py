@@ -15,12 +15,13 @@ from mmexport.export.portable.source_model import read_source
 from mmexport.graphs.blocks import weights_of
 from mmexport.runtime.bundle.manifest import Source
 from tests.helpers import source_model
+from tests.helpers.imported import rounded_by_compressed_tensors
 from tests.helpers.running import graph_of
 from tests.helpers.support import merge_shards
 
 # A matrix's distance from the source's, over its size. Plain rounding of Gaussian weights gives
-# 0.7%, 2.7% and 10%. GPTQ moves weights up to three times as far, for a nearer result.
-MOST_WEIGHT_ERRORS = {"INT8": 0.03, "FLOAT8E4M3FN": 0.05, "INT4": 0.2}
+# 0.7%, 2.7%, 10% and 10%. GPTQ moves weights up to three times as far, for a nearer result.
+MOST_WEIGHT_ERRORS = {"INT8": 0.03, "FLOAT8E4M3FN": 0.05, "INT4": 0.2, "FLOAT4E2M1": 0.2}
 
 
 def _parts(built):
@@ -40,7 +41,7 @@ def _parts(built):
 
 def _sources(weight, arrays):
     """The checkpoint's tensors that a stored weight stands for, each [outputs, inputs]."""
-    values, scales = arrays[""], arrays["/scales"]
+    values, scales = arrays[""], arrays["/scales"] * arrays.get("/global_scale", 1)
     if weight.layout == "joined" and values.ndim == 2:  # a table has a scale for each row
         rows = values * scales[:, None]
     else:
@@ -74,6 +75,8 @@ def write_restored(built, folder):
 def _rounded(kind, arrays, _, inputs):
     factors, scale = torch.tensor(arrays.get("/factors", 1)), float(arrays["/input_scale"])
     x = inputs[0] * factors
+    if kind == "FLOAT4E2M1":
+        return rounded_by_compressed_tensors(x, "NVFP4", torch.tensor(scale))
     if kind == "INT8":
         scale = scale * x.abs().amax(dim=-1, keepdim=True)
         return (x / scale).round().clamp(-128, 127) * scale / factors

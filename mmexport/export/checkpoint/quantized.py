@@ -32,6 +32,8 @@ class Format:
     # GPTQ's first format stores zero points less one: each by itself, or as whole words.
     lowered_zeros: Literal["each", "words"] | None = None
     rounds_inputs: bool = False
+    # The (kind, group size) of matrices that must have zero points. Some versions saved none.
+    asymmetric: Collection[tuple[str, int | None]] = ()
 
 
 class _Refused(Exception):
@@ -103,7 +105,7 @@ def _fp8(settings: Json, place: str) -> Format:
 class _Weights(BaseModel):
     num_bits: int = 8
     type: str = "int"
-    strategy: str | None = None
+    symmetric: bool = True
     group_size: int | None = None
     block_structure: tuple[PositiveInt, PositiveInt] | None = None
 
@@ -123,6 +125,7 @@ class _Compressed(BaseModel):
 
 def _compressed_tensors(settings: Json, place: str) -> Format:
     own, groups = parse(_Compressed, settings, place), list[tuple[int, int]]()
+    forms: dict[bool, set[tuple[str, int | None]]] = {True: set(), False: set()}
     if own.transform_config:
         raise _Refused("a transform_config, which rotates activations")
     _require("the sparse format", own.sparsity_config.get("format", "dense"), ["dense"])
@@ -131,9 +134,13 @@ def _compressed_tensors(settings: Json, place: str) -> Format:
         if weights := group.weights:
             kind = f"{weights.type}{weights.num_bits}"
             _require("weights of type", kind, ("int4", "int8", "float4", "float8"))
+            size = weights.group_size if _groups(weights.group_size) else None
+            forms[weights.symmetric].add((kind, size))
             groups += [*_groups(weights.group_size), *filter(None, [weights.block_structure])]
     rounds_inputs = any(group.input_activations for group in own.config_groups.values())
-    return Format("compressed-tensors", tuple(groups), None, rounds_inputs)
+    return Format(
+        "compressed-tensors", tuple(groups), None, rounds_inputs, forms[False] - forms[True]
+    )
 
 
 class _ModelOpt(BaseModel):

@@ -50,6 +50,9 @@ class PackedMatrix:
         is_widened = self._stored_kind == "fp4" and self._input_scale is None
         self.kind: Kind = "int8" if is_widened else self._stored_kind
         self.block = self._block()
+        group = self._shared[1] if self._shared in format_.groups else None
+        if (self.kind, group) in format_.asymmetric:
+            self._part("weight_zero_point")
 
     @property
     def keeps_input_rounding(self) -> bool:
@@ -67,15 +70,13 @@ class PackedMatrix:
             values, scales, global_scale = (values.float() * 2).to(torch.int8), scales / 2, None
         if (order := self._order()) is not None:
             values = values.view(torch.int8)[order].view(values.dtype)
-        if zeros is not None or self.block:
-            scales = scales.expand(-1, outputs)
         if self.block:
             rows = inputs + -inputs % max(self.block, BLOCK)
             padded = functional.pad(values.view(torch.int8), (0, 0, 0, rows - inputs))
             groups = (torch.arange(0, rows, self.block) // self._shared[1]).clamp(
                 max=len(scales) - 1
             )
-            values, scales = padded.view(values.dtype), scales[groups]
+            values, scales = padded.view(values.dtype), scales.expand(-1, outputs)[groups]
             zeros = None if zeros is None else zeros[groups]
         rounded = _with_positive_scales(
             QuantizedTensor(self.kind, values, scales, zeros, global_scale)
@@ -143,11 +144,18 @@ class PackedMatrix:
         if self._stored_kind == "fp4":
             return FP4_BLOCK
         if group == self.shape[1]:
-            has_zeros = self._optional("qzeros", "weight_zero_point") is not None
-            return BLOCK if self.kind == "int4" or (has_zeros and self.kind == "int8") else None
+            return (
+                BLOCK if self.kind == "int4" or (self.kind == "int8" and self._has_zeros) else None
+            )
         if group % _BLOCKS[-1]:
             raise self._refusal(f"its groups of {group} are not a multiple of {_BLOCKS[-1]}")
         return next(size for size in _BLOCKS if group % size == 0)
+
+    @property
+    def _has_zeros(self) -> bool:
+        """Whether it may have zero points, which the kernels take only by block."""
+        is_stored = self._optional("qzeros", "weight_zero_point") is not None
+        return is_stored or bool((self.scales.read() < 0).any())
 
     @property
     def _bits(self) -> int:
