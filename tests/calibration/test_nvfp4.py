@@ -18,10 +18,10 @@ from mmexport.runtime.bundle.folder import Bundle
 from mmexport.runtime.enums import Lowering, Scheme, Target
 from mmexport.runtime.executor.executor import Executor
 from tests.helpers import kernel_lists, restored
-from tests.helpers.executions import RTX
+from tests.helpers.executions import RELATIVE_TOLERANCES, RTX
 from tests.helpers.families import short_answers
-from tests.helpers.imported import answer_of, built_from, rounded_by_compressed_tensors
-from tests.helpers.running import distance_from, on_cpu
+from tests.helpers.imported import built_from, rounded_by_compressed_tensors, usual_distance
+from tests.helpers.running import on_cpu
 
 FLOAT = ir.DataType.FLOAT
 
@@ -91,10 +91,9 @@ def nvfp4(checkpoint, samples, once):
 
 @pytest.mark.slow
 def test_the_graph_equals_the_source_model_rounding_alike(nvfp4, tmp_path):
-    """In fp32, where only the odd input lies so near a step that it rounds the other way."""
     built = nvfp4("fp32")
     restored.round_inputs(built, folder := restored.write_restored(built, tmp_path / "restored"))
-    assert distance_from(on_cpu(built, RTX), *answer_of(folder)) < 0.02
+    assert usual_distance(on_cpu(built, RTX), folder) < RELATIVE_TOLERANCES["fp32"]
 
 
 @pytest.mark.slow

@@ -20,7 +20,7 @@ from mmexport.runtime.backends.selection import Placement
 from mmexport.runtime.enums import Lowering, Scheme, Target
 from mmexport.runtime.executor.executor import Executor
 from mmexport.runtime.inputs.messages import read_messages
-from mmexport.runtime.runners.tolerances import Verdict
+from mmexport.runtime.runners.tolerances import TIE_MARGINS, Verdict
 from tests.helpers import kernel_lists
 from tests.helpers.cuda_bundles import relowered
 from tests.helpers.executions import RELATIVE_TOLERANCES, RTX
@@ -31,6 +31,7 @@ from tests.helpers.imported import (
     bundle_of,
     input_scales,
     round_inputs,
+    usual_distance,
     written_by_tools,
 )
 from tests.helpers.running import TOLERANCES, distance_from, on_cpu
@@ -57,7 +58,7 @@ BUILDS = {
     "floats": ([CPU], "fp32", False),
     "nvfp4": ([CPU, RTX], "fp16", True),
     "nvfp4-weights": (EVERY, "fp16", True),
-    "experts": (EVERY, "fp16", False),
+    "experts": (EVERY, "fp16", True),
     "modelopt-fp8": ([RTX], "fp16", True),
     "modelopt-int8": (EVERY, "fp32", False),
     "modelopt-awq": (EVERY, "fp32", False),
@@ -76,6 +77,10 @@ def imported(kept, once):
     return lambda name: bundle_of(kept, once, name, *BUILDS[name])
 
 
+def family_of(name):
+    return "qwen3_5_moe" if name == "experts" else "qwen2_vl"
+
+
 def exactly(built, target):
     return Executor(built, Placement.on(CpuCheckBackend(target)))
 
@@ -84,13 +89,18 @@ def exactly(built, target):
     "name", [name for name in BUILDS if "fp8" not in name and name != "floats"]
 )
 def test_the_logits_are_those_of_the_restored_weights(imported, written, name):
-    built, family = imported(name), "qwen3_5_moe" if name == "experts" else "qwen2_vl"
+    built, family = imported(name), family_of(name)
     answer = answer_of(written / name / "restored", family)
     for target in [CPU] if name in ROUNDING_INPUTS else EVERY:  # the CPU leaves FP4's inputs whole
         error = distance_from(exactly(built, target), *answer)
         assert error < RELATIVE_TOLERANCES[built.manifest.precision], target
-    # The CPU's fast kernels also round each input to 8 bits.
-    assert distance_from(on_cpu(built, CPU), *answer) < TOLERANCES["int8"]
+    fused = OrtBackend(CPU)
+    fused.rounds_inputs = False
+    error = distance_from(Executor(built, Placement.on(fused)), *answer)
+    assert error < RELATIVE_TOLERANCES[built.manifest.precision]
+    # By default its kernels also round each input to 8 bits, which may choose another expert.
+    if answer[1].margins_so_far.min() > TIE_MARGINS["bfloat16"]:
+        assert distance_from(on_cpu(built, CPU), *answer) < TOLERANCES["int8"]
 
 
 @pytest.mark.parametrize(
@@ -100,12 +110,11 @@ def test_the_logits_are_those_of_the_restored_weights(imported, written, name):
 def test_inputs_are_rounded_with_the_checkpoints_scales(
     kept, once, written, tmp_path, name, preset, target
 ):
-    """In fp32, where only the odd input lies so near a step that it rounds the other way."""
     targets = BUILDS[name][0]
     folder = shutil.copytree(written / name / "restored", tmp_path / "restored")
     round_inputs(folder, preset, input_scales(written / name / "checkpoint"))
     built = bundle_of(kept, once, name, targets, "fp32", engines=False)
-    assert distance_from(exactly(built, target), *answer_of(folder)) < 0.02
+    assert usual_distance(exactly(built, target), folder) < RELATIVE_TOLERANCES["fp32"]
 
 
 @pytest.mark.parametrize(
@@ -122,7 +131,7 @@ def test_an_engine_keeps_the_weights_packed(imported, name, kind, bits, gpus):
     built = imported(name)
     decoder, tables = built.manifest.decoder, 2 * 320 * 256
     kernel_lists.check_any(built.manifest.tower)
-    kernel_lists.check_decoder(decoder)
+    kernel_lists.check_any(decoder)
     (stage,) = decoder.targets[RTX]
     in_layers = decoder.export.quantization.parameters - tables
     assert 8 * (stage.engine.weights_bytes - 2 * tables) / in_layers < bits
@@ -133,14 +142,22 @@ def test_an_engine_keeps_the_weights_packed(imported, name, kind, bits, gpus):
         assert {each.kind for each in reading} <= {"gemm", "runtime_fusion"}
 
 
-@pytest.mark.parametrize("name", ["mixed", "modelopt-int8"])
+def test_an_engine_keeps_routed_experts_packed(imported):
+    decoder = imported("experts").manifest.decoder
+    kernel_lists.check_any(decoder)
+    assert decoder.export.quantization.block == 32
+
+
+@pytest.mark.parametrize("name", ["mixed", "modelopt-int8", "experts"])
 def test_primitive_graphs_hold_all_of_int8s_range_in_halves(imported, written, tmp_path, name):
     options = BuildOptions([RTX], lowering=Lowering.PRIMITIVE, stages=2, engines=False)
     built, _ = rebuild(imported(name).folder, tmp_path / "new", options, print)
     for stage in built.manifest.decoder.targets[RTX]:
         restoring = [n for n in ir.load(built.file(stage.graph)).graph if "Dequant" in n.op_type]
         assert {(n.inputs[0].dtype.name, len(n.inputs)) for n in restoring} == {("INT4", 2)}
-    error = distance_from(on_cpu(built, RTX), *answer_of(written / name / "restored"))
+    error = distance_from(
+        on_cpu(built, RTX), *answer_of(written / name / "restored", family_of(name))
+    )
     assert error < RELATIVE_TOLERANCES[built.manifest.precision]
 
 
@@ -155,9 +172,22 @@ def test_the_cpu_restores_no_matrix(imported, tmp_path, name):
     assert "DequantizeLinear" not in ops
 
 
-@pytest.mark.parametrize("name", ["gptq", "mixed", "nvfp4-weights"])
-def test_no_step_on_cuda_restores_a_matrix(provider, imported, tmp_path, name):  # noqa: F811
-    bundles = [imported(name), relowered(imported(name), tmp_path / "large", max_batch=8)]
+@pytest.mark.parametrize(
+    ("name", "refused"),
+    [
+        ("gptq", None),
+        ("experts", None),
+        ("mixed", "8 bits with zero points"),
+        ("nvfp4-weights", "groups of 16"),
+    ],
+)
+def test_no_step_on_cuda_restores_a_matrix(provider, imported, tmp_path, name, refused):  # noqa: F811
+    bundles, larger = [imported(name)], partial(relowered, imported(name), tmp_path / "new", 8)
+    if refused:
+        with pytest.raises(MMExportError, match=f"which has {refused}: use --max-batch 4"):
+            larger()
+    else:
+        bundles.append(larger())
     for built, report in zip(bundles, run_well(provider, *bundles, only="decoder"), strict=True):
         assert_captured(built, report)
         for calls in captures(report["prepare"]):

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from functools import partial
+from statistics import median
 
 from safetensors.torch import load_file
 
@@ -14,7 +15,8 @@ from mmexport.runtime.enums import Precision
 from tests import ROOT
 from tests.helpers import families, quantizers, source_model
 from tests.helpers.kept import Kept
-from tests.helpers.support import required
+from tests.helpers.running import distance_from
+from tests.helpers.support import ask, required
 
 
 def written_by_tools(kept):
@@ -47,6 +49,13 @@ def bundle_of(kept, once, name, targets, precision, engines=True):
 def answer_of(folder, family="qwen2_vl"):
     messages = families.conversations(family)[1]
     return messages, families.expected(family, lambda _: folder, messages, 6)
+
+
+def usual_distance(model, folder):
+    """The median over short prompts: now and then, an input near a step rounds the other way."""
+    prompts = [ask(text) for text in ("a", "Say.", "What?", "1 < 2", "Describe")]
+    answers = [families.expected("qwen2_vl", lambda _: folder, each, 3) for each in prompts]
+    return median(map(partial(distance_from, model), prompts, answers))
 
 
 def rounded_by_compressed_tensors(x, preset, scale):

@@ -225,6 +225,10 @@ FLOATS = {
     SECOND + ".*_proj": "FP8_BLOCK",
 }
 _ROUTED = r"model\.language_model\.layers\..*(_proj(_\w+)?|_gate)"
+EXPERTS = {
+    r".*experts\.\d+\.down_proj": _ints(4, 32),
+    rf"(?!.*experts\.\d+\.down){_ROUTED}": _ints(4, 64),
+}
 # By name: the source, and how it is quantised.
 WRITERS = {
     "gptq": ("dense", partial(auto_gptq, bits=4, group_size=128, sym=False, desc_act=True)),
@@ -234,7 +238,7 @@ WRITERS = {
     "floats": ("even", partial(compressed_tensors, schemes=FLOATS, dtype=torch.float32)),
     "nvfp4": ("dense", partial(compressed_tensors, schemes={LAYERS: "NVFP4"})),
     "nvfp4-weights": ("dense", partial(compressed_tensors, schemes={LAYERS: "NVFP4A16"})),
-    "experts": ("routed", partial(compressed_tensors, schemes={_ROUTED: _ints(4, 64)})),
+    "experts": ("routed", partial(compressed_tensors, schemes=EXPERTS)),
     "experts-fp8": ("routed", partial(compressed_tensors, schemes={_ROUTED: "FP8_DYNAMIC"})),
     "modelopt-fp8": ("dense", partial(modelopt, recipe="FP8_DEFAULT_CFG", with_cache=True)),
     "modelopt-int8": ("dense", partial(modelopt, recipe="INT8_SMOOTHQUANT_CFG")),

@@ -7,7 +7,6 @@ import onnx_ir as ir
 from mmexport.export.lowering.editing import Editor, inputs_of, nodes_of
 from mmexport.export.lowering.ort_quantized import unsigned, zero_padded
 from mmexport.export.lowering.weights import StoredQuantized, array_of, derived
-from mmexport.runtime.bundle.contract import BLOCK
 from mmexport.runtime.utils import Array
 
 FLOAT = ir.DataType.FLOAT
@@ -28,8 +27,7 @@ def fuse_experts(model: ir.Model) -> None:
             x, gate_up, down = (edit("Cast", v, to=FLOAT) for v in (x, gate_up, down))
         op, options = "MoE", {}
         if stacks:
-            op, bits = "QMoE", stacks[0].values.dtype.bitwidth
-            options = {"expert_weight_bits": bits} | ({"block_size": BLOCK} if bits == 4 else {})
+            op, options = "QMoE", _encoding_of(stacks[0])
             matrices = [*_packed_for_cpu(edit, stacks[0]), None, *_packed_for_cpu(edit, stacks[1])]
         else:
             matrices = [gate_up, None, down]
@@ -55,6 +53,11 @@ def routing_of(routed_experts: ir.Node) -> dict[str, Any]:
     }
 
 
+def _encoding_of(stack: StoredQuantized) -> dict[str, Any]:
+    bits = stack.values.dtype.bitwidth
+    return {"expert_weight_bits": bits} | ({"block_size": stack.block} if bits == 4 else {})
+
+
 def _packed_for_cpu(edit: Editor, stack: StoredQuantized) -> tuple[ir.Value, ir.Value]:
     """Expert weights, unsigned and packed along the input axis, and their scales."""
     (count, inputs, outputs), bits = stack.shape, stack.values.dtype.bitwidth
@@ -62,7 +65,7 @@ def _packed_for_cpu(edit: Editor, stack: StoredQuantized) -> tuple[ir.Value, ir.
     def values() -> Array:
         return unsigned(array_of(stack.values).swapaxes(1, 2), bits)
 
-    blocks = (inputs // BLOCK,) if bits == 4 else ()
+    blocks = (stack.scales.shape.numpy()[1],) if bits == 4 else ()
     return (
         derived(edit, values, ir.DataType.UINT8, (count, outputs, inputs * bits // 8)),
         derived(
@@ -103,7 +106,7 @@ def _quantized(
     edit: Editor, node: ir.Node, x: ir.Value, scores: ir.Value, *stacks: StoredQuantized
 ) -> ir.Value:
     gate_up, down = stacks
-    (_, inner, width), bits = down.shape, down.values.dtype.bitwidth
+    _, inner, width = down.shape
     inner, spare = inner + -inner % _TILE, -width % _TILE
     mixed = edit(
         "com.microsoft::QMoE",
@@ -113,8 +116,7 @@ def _quantized(
         None,
         *_packed_for_cuda(edit, down, width + spare, inner),
         **routing_of(node),
-        **({"block_size": BLOCK} if bits == 4 else {}),
-        expert_weight_bits=bits,
+        **_encoding_of(down),
         weights_prepacked=0,  # or CUDA would take them to be in CUTLASS's layout
     )
     return edit.front(mixed, width, spare)
@@ -124,7 +126,7 @@ def _packed_for_cuda(
     edit: Editor, stack: StoredQuantized, outputs: int, inputs: int
 ) -> tuple[ir.Value, ir.Value]:
     count, bits = stack.shape[0], stack.values.dtype.bitwidth
-    blocks = inputs // BLOCK if bits == 4 else 1
+    blocks = stack.scales.shape.numpy()[1]  # 4-bit experts need no padding
 
     def by_output(tensor: ir.TensorProtocol, columns: int) -> Array:
         return zero_padded(array_of(tensor).swapaxes(1, 2), (count, outputs, columns))

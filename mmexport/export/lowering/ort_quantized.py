@@ -11,6 +11,7 @@ from mmexport.export.lowering.editing import Editor, inputs_of, nodes_of, produc
 from mmexport.export.lowering.weights import StoredQuantized, array_of, derived, seen_as
 from mmexport.runtime.backends.compatibility import DIRECT_BATCH
 from mmexport.runtime.bundle.contract import BLOCK
+from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.utils import Array
 
 FLOAT, INT8, UINT8 = ir.DataType.FLOAT, ir.DataType.INT8, ir.DataType.UINT8
@@ -137,6 +138,8 @@ def pack_matmuls(model: ir.Model, decode_batch: int) -> None:
         inputs, outputs = reversed(stored.shape) if is_table else stored.shape
         spare, odd = (-inputs % BLOCK, -outputs % multiple) if decode_batch else (0, 0)
         block = min(most, stored.block or most)
+        if decode_batch > DIRECT_BATCH:
+            _check_tiled(stored, block, decode_batch)
         y = edit(
             "com.microsoft::MatMulNBits",
             edit.padded(x, spare),
@@ -147,6 +150,17 @@ def pack_matmuls(model: ir.Model, decode_batch: int) -> None:
             block_size=block,
         )
         edit.replace([edit.front(y, outputs, odd)])
+
+
+def _check_tiled(stored: StoredQuantized, block: int, decode_batch: int) -> None:
+    has_zeros = stored.zeros is not None and stored.values.dtype == INT8
+    if has_zeros or block < _TILED_FORM[0]:
+        form = "8 bits with zero points" if has_zeros else f"groups of {block}"
+        raise MMExportError(
+            f"at --max-batch {decode_batch}, every token on cuda would restore "
+            f"{stored.values.name}, which has {form}: use --max-batch {DIRECT_BATCH}, or --target "
+            "tensorrt or tensorrt-rtx"
+        )
 
 
 def _packed(

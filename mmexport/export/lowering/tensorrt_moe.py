@@ -74,13 +74,13 @@ class _QuantizedExperts:
         if stack.values.dtype == ir.DataType.INT8:
             weight = edit("DequantizeLinear", values, side_by_side(stack.scales, outputs), axis=1)
         else:
-            scales = side_by_side(stack.scales, self._width // BLOCK, outputs)
-            weight = edit("DequantizeLinear", values, scales, axis=0, block_size=BLOCK)
+            scales = side_by_side(stack.scales, self._width // _block_of(stack), outputs)
+            weight = edit("DequantizeLinear", values, scales, axis=0, block_size=_block_of(stack))
         return edit("MatMul", x, weight)
 
     def down(self, x: ir.Value, group: range) -> ir.Value:
         edit, stack, spare = self._edit, self._down, -self.inner % BLOCK
-        blocks = (self.inner + spare) // BLOCK
+        blocks = (self.inner + spare) // (block := _block_of(stack))
 
         def values() -> Array:
             return np.pad(array_of(stack.values, group), ((0, 0), (0, spare), (0, 0)))
@@ -90,10 +90,10 @@ class _QuantizedExperts:
 
         weight = edit(
             "DequantizeLinear",
-            derived(edit, values, stack.values.dtype, (len(group) * blocks * BLOCK, self._width)),
+            derived(edit, values, stack.values.dtype, (len(group) * blocks * block, self._width)),
             derived(edit, scales, self.dtype, (len(group) * blocks, self._width)),
             axis=0,
-            block_size=BLOCK,
+            block_size=block,
         )
         return edit("MatMul", edit("Flatten", edit.padded(x, spare), axis=1), weight)
 
@@ -118,6 +118,11 @@ def gated(edit: Editor, pairs: ir.Value, weights: ir.Value, dtype: ir.DataType |
     weighted = edit("Mul", edit("Cast", activated, to=FLOAT), own)
     # An expert that was not chosen may have overflowed, and infinity times zero is NaN.
     return edit("Cast", edit("Where", edit("Equal", own, zero), zero, weighted), to=dtype)
+
+
+def _block_of(stack: StoredQuantized) -> int:
+    """int8 has one scale for each output, which is repeated for blocks of the usual size."""
+    return stack.block if stack.block and stack.values.dtype == INT4 else BLOCK
 
 
 def _stored(stack: ir.Value) -> ir.ExternalTensor:
@@ -233,12 +238,12 @@ class _GatheredExperts:
         values = by_output(stack.values, self._width)
         if stack.values.dtype == INT8:
             return edit("DequantizeLinear", values, by_output(stack.scales), axis=0)
-        scales = by_output(stack.scales, self._width // BLOCK)
-        return edit("DequantizeLinear", values, scales, axis=1, block_size=BLOCK)
+        scales = by_output(stack.scales, self._width // _block_of(stack))
+        return edit("DequantizeLinear", values, scales, axis=1, block_size=_block_of(stack))
 
     def _restored_down(self, stack: StoredQuantized) -> ir.Value:
         """The down matrix in INT4 blocks, the only per-expert scaling that fuses into a matmul."""
-        edit, inputs = self._edit, self._count * self._down_inputs
+        edit, inputs, block = self._edit, self._count * self._down_inputs, _block_of(stack)
 
         def values() -> Array:
             whole = np.pad(array_of(stack.values), ((0, 0), (0, self._spare), (0, 0)))
@@ -246,7 +251,7 @@ class _GatheredExperts:
             return np.concatenate(parts, axis=1).transpose(2, 0, 1)
 
         def scales() -> Array:
-            shape = self._count, (self._inner + self._spare) // BLOCK, self._width
+            shape = self._count, (self._inner + self._spare) // block, self._width
             low = np.broadcast_to(array_of(stack.scales), shape)
             parts = [low * 16, low] if self._copies == 2 else [low]
             return np.concatenate(parts, axis=1).transpose(2, 0, 1)
@@ -254,7 +259,7 @@ class _GatheredExperts:
         return edit(
             "DequantizeLinear",
             derived(edit, values, INT4, (self._width, inputs)),
-            derived(edit, scales, self._dtype, (self._width, inputs // BLOCK)),
+            derived(edit, scales, self._dtype, (self._width, inputs // block)),
             axis=1,
-            block_size=BLOCK,
+            block_size=block,
         )

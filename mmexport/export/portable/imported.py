@@ -55,6 +55,9 @@ class Import:
                     else:
                         self._restored.add(weight)
         self.matrices = [each for parts in self._kept.values() for each in parts if each]
+        # A layer's two stacks of experts share one block size.
+        routed = (m for w, parts in self._kept.items() if len(w.shape) == 3 for m in parts if m)
+        self._experts_block = min([BLOCK, *(each.block or BLOCK for each in routed)])
 
     @property
     def scheme(self) -> Scheme:
@@ -88,7 +91,7 @@ class Import:
             ):
                 raise self._refusal(f"an adapter changes {matrix.module}, which is quantised")
         for weight, parts in self._kept.items():
-            is_small = all(m and m.kind == "int4" and m.block in (64, 128) for m in parts)
+            is_small = all(m and m.kind == "int4" and m.block in (32, 64, 128) for m in parts)
             if len(weight.shape) == 3 and not (is_small and weight.shape[2] % BLOCK == 0):
                 raise self._experts_refusal(weight)
 
@@ -105,7 +108,10 @@ class Import:
         matrices = [each for each in in_layers if len(each.shape) > 1]
         bits = 8 * sum(map(store.size_of, matrices)) / sum(math.prod(m.shape) for m in matrices)
         blocks = (
-            BLOCK if len(w.shape) == 3 else m.block for w, p in self._kept.items() for m in p if m
+            self._experts_block if len(w.shape) == 3 else m.block
+            for w, p in self._kept.items()
+            for m in p
+            if m
         )
         return Quantization(
             scheme=self.scheme,
@@ -132,8 +138,8 @@ class Import:
     def _experts_refusal(self, weight: Weight) -> MMExportError:
         return self._refusal(
             f"the routed experts at {weight.sources[0]} cannot be kept, since the kernels take "
-            f"only symmetric int4 in groups of a multiple of {BLOCK}, without act-order or "
-            "input factors"
+            f"only symmetric int4 in groups of a multiple of 32, in widths that are multiples of "
+            f"{BLOCK}, without act-order or input factors"
         )
 
     def _write_matrix(self, store: WeightStore, weight: Weight) -> None:
@@ -150,14 +156,14 @@ class Import:
             store.add(name, shape, pieces_of(plain, self._checkpoint, store.dtype))
 
     def _experts(self, weight: Weight, dtype: torch.dtype) -> QuantizedWeight:
-        values, scales, inputs = [], [], weight.shape[2]
+        values, scales, inputs, block = [], [], weight.shape[2], self._experts_block
         for matrix in filter(None, self._kept[weight]):
             own = self._unpack(matrix, dtype)
             if own.rounding or own.order is not None or own.rounded.zeros is not None:
                 raise self._experts_refusal(weight)
             values.append(own.rounded.values[:inputs])
-            repeated = own.rounded.scales.repeat_interleave(own.rounded.block // BLOCK, dim=0)
-            scales.append(repeated[: inputs // BLOCK])
+            repeated = own.rounded.scales.repeat_interleave(own.rounded.block // block, dim=0)
+            scales.append(repeated[: inputs // block])
 
         def stacked(parts: list[Tensor]) -> Tensor:
             if weight.layout != "paired":
