@@ -11,6 +11,7 @@ from mmexport.export.lowering.editing import Editor, inputs_of, nodes_of, produc
 from mmexport.export.lowering.weights import StoredQuantized, array_of, derived, seen_as
 from mmexport.runtime.backends.compatibility import DIRECT_BATCH
 from mmexport.runtime.bundle.contract import BLOCK
+from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.utils import Array
 
 FLOAT, INT8, UINT8 = ir.DataType.FLOAT, ir.DataType.INT8, ir.DataType.UINT8
@@ -125,7 +126,7 @@ def _branch(*values: ir.Value) -> ir.Graph:
 def pack_matmuls(model: ir.Model, decode_batch: int) -> None:
     """Replace int4 and int8 matmuls with MatMulNBits, for CUDA."""
     # `decode_batch` is 0 for a component that never decodes: its many tokens repay dequantising.
-    block, multiple = _TILED_FORM if decode_batch > DIRECT_BATCH else _DIRECT_FORM
+    most, multiple = _TILED_FORM if decode_batch > DIRECT_BATCH else _DIRECT_FORM
     for node in nodes_of(model, "MatMul") + nodes_of(model, "Gemm"):
         x, weight, *_ = inputs_of(node)
         if not (stored := StoredQuantized.from_value(weight)) or stored.values.dtype not in (
@@ -136,6 +137,9 @@ def pack_matmuls(model: ir.Model, decode_batch: int) -> None:
         edit, is_table = Editor(node), node.op_type == "Gemm"
         inputs, outputs = reversed(stored.shape) if is_table else stored.shape
         spare, odd = (-inputs % BLOCK, -outputs % multiple) if decode_batch else (0, 0)
+        block = min(most, stored.block or most)
+        if decode_batch > DIRECT_BATCH:
+            _check_tiled(stored, block, decode_batch)
         y = edit(
             "com.microsoft::MatMulNBits",
             edit.padded(x, spare),
@@ -148,24 +152,42 @@ def pack_matmuls(model: ir.Model, decode_batch: int) -> None:
         edit.replace([edit.front(y, outputs, odd)])
 
 
+def _check_tiled(stored: StoredQuantized, block: int, decode_batch: int) -> None:
+    has_zeros = stored.zeros is not None and stored.values.dtype == INT8
+    if has_zeros or block < _TILED_FORM[0]:
+        form = "8 bits with zero points" if has_zeros else f"groups of {block}"
+        raise MMExportError(
+            f"at --max-batch {decode_batch}, every token on cuda would restore "
+            f"{stored.values.name}, which has {form}: use --max-batch {DIRECT_BATCH}, or --target "
+            "tensorrt or tensorrt-rtx"
+        )
+
+
 def _packed(
     edit: Editor, stored: StoredQuantized, is_table: bool, outputs: int, inputs: int, block: int
-) -> tuple[ir.Value, ir.Value]:
-    """MatMulNBits' weights and scales, a row per output. Smaller blocks repeat a scale exactly."""
+) -> list[ir.Value]:
+    """MatMulNBits' weights, scales and any zero points, a row per output."""
     bits, blocks = stored.values.dtype.bitwidth, inputs // block
 
     def values() -> Array:
         levels = array_of(stored.values)
         return unsigned(zero_padded(levels if is_table else levels.T, (outputs, inputs)), bits)
 
-    def scales() -> Array:
-        own = np.atleast_2d(array_of(stored.scales)).T
-        return zero_padded(own.repeat(blocks // own.shape[1], axis=1), (outputs, blocks))
+    def by_block(tensor: ir.TensorProtocol, count: int) -> Array:
+        own = np.atleast_2d(array_of(tensor)).T  # smaller blocks repeat a scale exactly
+        return zero_padded(own.repeat(blocks // own.shape[1], axis=1), (outputs, count))
 
-    return (
+    tensors = [
         derived(edit, values, UINT8, (outputs, blocks, block * bits // 8)),
-        derived(edit, scales, stored.scales.dtype, (outputs, blocks)),
-    )
+        derived(
+            edit, lambda: by_block(stored.scales, blocks), stored.scales.dtype, (outputs, blocks)
+        ),
+    ]
+    if (zeros := stored.zeros) is not None:
+        count = blocks + blocks % (8 // bits)
+        shape = outputs, count * bits // 8
+        tensors.append(derived(edit, lambda: unsigned(by_block(zeros, count), bits), UINT8, shape))
+    return tensors
 
 
 def zero_padded(array: Array, shape: tuple[int, ...]) -> Array:
