@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -84,18 +84,34 @@ class Quantizer:
             choice = self._choose(layer, module, statistics, is_hot)
             self._choices[step.weights[f"{module}.weight"]] = choice
             statistics.hessian = None
-        stacks = {n: m for n, m in step.block.named_modules() if isinstance(m, ExpertStack)}
-        if stacks:
-            rows = seen.routed.rows if seen.routed else None
-            gate_up, down = (layer.weights[self._name][f"{module}.weight"] for module in stacks)
-            is_small = self._scheme in _SMALL_KINDS  # no kernel routes fp4, so those take int4
-            results, unseen = quantize_experts(gate_up, down, rows, is_small, self._dtype)
-            self._experts.update(all=len(down), unseen=unseen if self._samples else 0)
-            for module, (rounded, error) in zip(stacks, results, strict=True):
-                weight = step.weights[f"{module}.weight"]
-                label = f"{step.name} experts.{module}"
-                self._choices[weight] = _Choice(label, rounded.kind, error, is_stored=True)
-                self._save(weight, rounded)
+        self._round_experts(
+            step, layer.weights[self._name], seen.routed.rows if seen.routed else None
+        )
+
+    def round_unobserved(self) -> None:
+        """Round every matrix to 8 bits, for a component that no sample reaches."""
+        for step in self._steps:
+            for parameter, weight in step.matrices.items():
+                self._choices[weight] = _Choice(f"{step.name} {parameter}", "int8", 0)
+            self._round_experts(
+                step, {n: self._read(w) for n, w in step.weights.items() if len(w.shape) == 3}, None
+            )
+
+    def _round_experts(
+        self, step: Step, weights: Mapping[str, Tensor], rows: Tensor | None
+    ) -> None:
+        stacks = [name for name, m in step.block.named_modules() if isinstance(m, ExpertStack)]
+        if not stacks:
+            return
+        gate_up, down = (weights[f"{module}.weight"] for module in stacks)
+        is_small = self._scheme in _SMALL_KINDS  # no kernel routes fp4, so those take int4
+        results, unseen = quantize_experts(gate_up, down, rows, is_small, self._dtype)
+        self._experts.update(all=len(down), unseen=unseen if self._samples else 0)
+        for module, (rounded, error) in zip(stacks, results, strict=True):
+            weight = step.weights[f"{module}.weight"]
+            label = f"{step.name} experts.{module}"
+            self._choices[weight] = _Choice(label, rounded.kind, error, is_stored=True)
+            self._save(weight, rounded)
 
     def settle(self) -> Quantization:
         """Fix each weight's width in bits and summarise. Call after observing every step."""
@@ -111,7 +127,7 @@ class Quantizer:
             layer_bits=bits,
             block=BLOCKS["fp4" if self._scheme == Scheme.NVFP4 else "int4"],
             notes=tuple(self._notes([self._choices[w] for w in sizes if len(w.shape) == 2])),
-            worst={choice.label: choice.error for choice in worst},
+            worst={choice.label: choice.error for choice in worst if choice.error},
         )
 
     def encode(self, weight: Weight) -> QuantizedWeight | None:

@@ -38,6 +38,8 @@ class QuantizationOptions:
                 or (Scheme.INT8 if self.decoder in (Scheme.INT4, Scheme.NVFP4) else self.decoder)
                 or Scheme.NONE
             )
+        if component == "drafter":  # no sample reaches it, and its errors cost only speed
+            return Scheme.NONE if self.decoder in (None, Scheme.NONE) else Scheme.INT8
         return self.decoder or Scheme.NONE
 
     def check(self) -> None:

@@ -77,7 +77,7 @@ def _changed(manifest: Manifest, options: BuildOptions, in_place: bool) -> Manif
         if in_place:
             raise MMExportError("--only tower would drop this bundle's decoder: give another -o")
         quality = quality.of_tower() if quality and manifest.tower.export.quantization else None
-        manifest = manifest.model_copy(update={"decoders": (), "quality": quality})
+        manifest = manifest.model_copy(update={"decoders": (), "drafter": None, "quality": quality})
     else:
         limits = replace(limits, max_batch=limits.max_batch or manifest.limits.max_batch)
     limits = replace(limits, max_context=limits.max_context or manifest.limits.max_context)

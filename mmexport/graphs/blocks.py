@@ -116,6 +116,13 @@ class Step:
         parameters = self.block.named_parameters()
         return {name: self._weight(name, tuple(each.shape)) for name, each in parameters}
 
+    @property
+    def matrices(self) -> dict[str, Weight]:
+        """The linear layers' weights, without the small gates that are multiplied in fp32."""
+        gates = "gates.weight", "shared_gate.weight"
+        weights = self.weights.items()
+        return {n: w for n, w in weights if w.layout == "transposed" and not n.endswith(gates)}
+
     def _weight(self, name: str, shape: tuple[int, ...]) -> Weight:
         path, _, kind = name.rpartition(".")
         stored, suffix = (

@@ -13,6 +13,7 @@ from mmexport.runtime.backends.ort import OrtBackend
 from mmexport.runtime.backends.selection import Placement
 from mmexport.runtime.bundle.manifest import Source
 from mmexport.runtime.enums import Precision, Scheme, Target
+from mmexport.runtime.executor import speculation
 from mmexport.runtime.executor.executor import Executor
 from mmexport.runtime.options import LoadOptions
 from mmexport.runtime.runners.drafter import DrafterRunner
@@ -27,6 +28,12 @@ pytestmark = pytest.mark.slow
 
 SETTINGS = {"max_new_tokens": ANSWER_TOKENS, "ignore_eos": True, "repetition_penalty": PENALTY}
 ON_CPU = (Target.CPU,)
+
+
+@pytest.fixture(autouse=True)
+def real_proportions(monkeypatch):
+    """A tiny drafter is as large as its decoder, so it would never pay to run it."""
+    monkeypatch.setattr(speculation, "guess_cost", lambda decoder: 0.15)
 
 
 @pytest.mark.parametrize("family", drafters.WRITERS)

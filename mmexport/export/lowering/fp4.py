@@ -44,7 +44,8 @@ def _as_int8(edit: Editor, cast: ir.Node) -> ir.Value:
     values, by_block, global_scale = map(_stored, (levels, *inputs_of(producer_of(scales))))
 
     def halved() -> Array:
-        return array_of(by_block).astype("float32") * (float(array_of(global_scale)[0]) / 2)
+        own: Array = array_of(by_block).astype("float32") * (float(array_of(global_scale)[0]) / 2)
+        return own
 
     dtype = ir.DataType(cast.attributes["to"].as_int())
     return edit(

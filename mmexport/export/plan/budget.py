@@ -69,8 +69,13 @@ def _flag(limit: str) -> str:
     return f"--{limit.replace('_', '-')}"
 
 
+def _lowerable(manifest: Manifest) -> list[tuple[str, int]]:
+    names = "max_context", "max_batch", "max_image_tokens"
+    return [(name, getattr(manifest.limits, name) or 0) for name in names]
+
+
 def _lower_all(manifest: Manifest) -> str:
-    flags = [_flag(name) for name, value in manifest.limits if value and value > 1]
+    flags = [_flag(name) for name, value in _lowerable(manifest) if value > 1]
     return f"lower {' and '.join(flags)}"
 
 
@@ -81,8 +86,8 @@ def _remedies(manifest: Manifest, fits: Callable[[Manifest], bool]) -> Iterator[
         changed = _with_limit(manifest, limit, value)
         return changed is not None and not fits(changed)
 
-    for limit, present in manifest.limits:
-        values = range(1, present or 0)
+    for limit, present in _lowerable(manifest):
+        values = range(1, present)
         count = bisect_right(values, False, key=partial(is_too_large, limit))
         if count and (lowered := _with_limit(manifest, limit, values[count - 1])):
             value, image = getattr(lowered.limits, limit), lowered.limits.max_image_tokens or 0

@@ -84,7 +84,6 @@ class Calibration:
         progress: Progress,
     ) -> None:
         self._checkpoint, self._wanted = model.checkpoint, wanted
-        self._manifest = manifest = self._with_small_images(manifest)
         self._steps = {c.name: model.definition.components[c.name] for c in manifest.components}
         self._workspace, self._progress = workspace, progress
         self._device = _torch_device(manifest.devices[0])
@@ -93,6 +92,7 @@ class Calibration:
             for each in manifest.components
         }
         self._modules = {n: Modules(self._steps[n], self._floats[n].read) for n in self._steps}
+        self._manifest = manifest = self._for_samples(manifest)
         # Plain rounding is good at 8 bits, but not at 4.
         schemes = map(wanted.scheme_of, self._steps)
         self._improvises = wanted.calibration is None and Scheme.INT4 in schemes
@@ -148,7 +148,7 @@ class Calibration:
 
     def assess(self, bundle: Bundle) -> Quality:
         """Measure quality on the bundle's graphs, or in torch on its weights if they cannot run."""
-        manifest = self._with_small_images(bundle.manifest)
+        manifest = self._for_samples(bundle.manifest)
         tower, *decoders = targets = [
             executable_target(bundle, each) for each in manifest.components
         ]
@@ -175,7 +175,8 @@ class Calibration:
             store.write(weights_of(self._steps[name]), self._checkpoint)
             if (scheme := self._wanted.scheme_of(name)) != Scheme.NONE:
                 is_fitted = self._wanted.calibration or scheme == Scheme.INT4
-                modules, samples = self._modules[name], len(self._calibration_set) * bool(is_fitted)
+                samples = len(self._calibration_set) if is_fitted and name != "drafter" else 0
+                modules = self._modules[name]
                 quantizers[name] = Quantizer(
                     name, modules, scheme, samples, store.dtype, self._scratch
                 )
@@ -183,10 +184,13 @@ class Calibration:
         model = self._in_torch(self._modules, self._batched(self._manifest))
         with _borrowing_the_gpu():
             self._calibrator.run(model, quantizers, self._expected)
+        if drafter := quantizers.get("drafter"):
+            drafter.round_unobserved()
         return quantizers
 
-    def _with_small_images(self, manifest: Manifest) -> Manifest:
-        """Cap image tokens, to bound memory and to fit the built-in sample in the context."""
+    def _for_samples(self, manifest: Manifest) -> Manifest:
+        """Drop the drafter, and cap images to bound memory and to fit the built-in sample."""
+        manifest = manifest.model_copy(update={"drafter": None})
         if self._wanted.calibration is None:
             return with_images_within(manifest, min(manifest.limits.max_context // 4, 256))
         if (image := Processors(manifest.media).image) and image.splits_images:

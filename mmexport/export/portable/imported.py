@@ -34,7 +34,6 @@ _SCHEMES: dict[Kind, Scheme] = {
     "int4": Scheme.INT4,
     "int8": Scheme.INT8,
 }
-_IN_FP32 = ("gates.weight", "shared_gate.weight")  # small matrices that no quantised kernel reads
 _MOST_SCALE_ERROR = 2.0**-8  # that of rounding to bf16: more means that it left the dtype's range
 
 
@@ -49,8 +48,7 @@ class Import:
         for step in steps:
             for parameter, weight in step.weights.items():
                 if any(parts := [self._matrix(source) for source in weight.sources]):
-                    is_matmul = weight.layout == "transposed" and not parameter.endswith(_IN_FP32)
-                    if is_matmul or len(weight.shape) == 3:
+                    if parameter in step.matrices or len(weight.shape) == 3:
                         self._kept[weight] = parts
                     else:
                         self._restored.add(weight)

@@ -85,12 +85,13 @@ def plan_manifest(
     imports: Mapping[str, Import] | None = None,
 ) -> Manifest:
     definition, scheme_of = model.definition, (quantization or QuantizationOptions()).scheme_of
-    tower, *decoders = (
-        describe_component(
+    components = {
+        name: describe_component(
             name, steps, precision, _estimate(precision, scheme_of(name), (imports or {}).get(name))
         )
         for name, steps in definition.components.items()
-    )
+        if name == "tower" or not only_tower
+    }
     unlimited = Manifest(
         mmexport_version=__version__,
         source=model.source,
@@ -102,8 +103,9 @@ def plan_manifest(
         prompt=model.text.prompt,
         positions=definition.positions,
         sampling=model.text.sampling,
-        tower=tower,
-        decoders=() if only_tower else tuple(decoders),
+        tower=components.pop("tower"),
+        drafter=components.pop("drafter", None),
+        decoders=tuple(components.values()),
         queries=definition.queries,
         file_sizes={},
         digests={},

@@ -56,7 +56,7 @@ class CpuCheckBackend(OrtBackend):
         is_native = bundle.manifest.precision != Precision.BF16 and component.scheme != Scheme.NVFP4
         if is_native and not is_large:
             return super().load(bundle, component, stage)
-        graph = bundle.file(stage.graph)
+        graph = bundle.file(self.graph_of(stage))
         model, open_session = ir.load(graph), partial(self.open_session, bundle, component, graph)
         emulate_fp4(model)
         widen_bf16(model)

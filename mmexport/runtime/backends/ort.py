@@ -75,7 +75,7 @@ class CudaProvider:
         reasons = "; ".join(
             compatibility.cuda_slow_reasons(*here, bundle.rebuild_command(Target.CUDA))
         )
-        if reasons and stage.first_layer == 0 and component not in bundle.manifest.decoders[1:]:
+        if reasons and stage.first_layer == 0 and component in bundle.manifest.components[:2]:
             logger.warning("the %s will be slow on cuda: %s", component.name, reasons)
 
     def session_settings(self) -> dict[str, Any]:

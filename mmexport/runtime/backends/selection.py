@@ -178,6 +178,7 @@ def assign_devices(
     weights = tower_bytes + _stage_bytes(manifest.decoders, decoder)
     if not weights:
         return [], []
+    weights[-1] += sum(_stage_bytes([manifest.drafter], decoder)) if manifest.drafter else 0
     runs = even_runs(weights, min(len(devices), len(weights)))
     assigned = [device for device, run in zip(devices, runs, strict=False) for _ in run]
     return assigned[: len(tower_bytes)], assigned[len(tower_bytes) :]

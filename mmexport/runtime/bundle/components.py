@@ -166,6 +166,8 @@ class Stage(Ported):
     first_layer: int
     layer_count: PositiveInt
     graph: FileName
+    # The same graph for a newer ONNX Runtime, which takes several tokens of several sequences.
+    batch_graph: FileName | None = added_later(None)
     own_weights: FileName | None = None  # weights that this target needs in another encoding
     lowering: Lowering = Lowering.NATIVE
     engine: Engine | None = None
@@ -178,10 +180,9 @@ class Stage(Ported):
 
     @property
     def files(self) -> list[str]:
-        """The stage's graph file, followed by its own weights and its engine if it has them."""
-        return [
-            *filter(None, (self.graph, self.own_weights, self.engine.file if self.engine else None))
-        ]
+        """The stage's graphs, followed by its own weights and its engine if it has them."""
+        engine = self.engine.file if self.engine else None
+        return [*filter(None, (self.graph, self.batch_graph, self.own_weights, engine))]
 
 
 class Dimensions(Record):

@@ -66,14 +66,19 @@ def pass_cost(decoder: DecoderRunner) -> PassCost:
     return cost
 
 
+def guess_cost(decoder: DecoderRunner) -> float:
+    """What a run of the drafter costs, as a share of a one-token pass."""
+    if decoder.drafter is None:
+        return 0
+    ours, theirs = (each.runner.component.dimensions for each in (decoder.drafter, decoder))
+    return ours.weights_bytes / theirs.weights_bytes
+
+
 class Speculator:
     def __init__(self, decoder: DecoderRunner, draft_tokens: int) -> None:
         self._decoder, self._most = decoder, draft_tokens
         self._cost, self._steps = pass_cost(decoder), 0
-        self._guess_cost = 0.0
-        if decoder.drafter:
-            ours, theirs = (each.runner.component.dimensions for each in (decoder.drafter, decoder))
-            self._guess_cost = ours.weights_bytes / theirs.weights_bytes
+        self._guess_cost = guess_cost(decoder)
 
     def step(self, requests: Sequence[Request]) -> None:
         """Run one pass for the requests that are decoding, which are listed by slot."""

@@ -34,15 +34,32 @@ class DraftToken(NamedTuple):
 class HitRate:
     """How often one kind of guess has lately been right."""
 
-    def __init__(self, prior: float) -> None:
-        self._prior, self._hits, self._tries = prior, 0.0, 0.0
+    def __init__(self, prior: float, peers: "_Luck | None" = None) -> None:
+        self._prior, self._hits, self._tries, self._peers = prior, 0.0, 0.0, peers
 
     @property
     def chance(self) -> float:
-        return (self._hits + _PRIOR_WEIGHT * self._prior) / (self._tries + _PRIOR_WEIGHT)
+        prior = self._prior * (self._peers.share if self._peers else 1)
+        return (self._hits + _PRIOR_WEIGHT * prior) / (self._tries + _PRIOR_WEIGHT)
 
     def add(self, is_hit: bool) -> None:
         self._hits, self._tries = _MEMORY * self._hits + is_hit, _MEMORY * self._tries + 1
+        if self._peers:
+            self._peers.add(is_hit, self._prior)
+
+
+class _Luck:
+    """How far several kinds of guess fall short of their priors. Rare kinds learn from the rest."""
+
+    def __init__(self) -> None:
+        self._hits = self._expected = 0.0
+
+    @property
+    def share(self) -> float:
+        return min((self._hits + 1) / (self._expected + 1), 1)
+
+    def add(self, is_hit: bool, prior: float) -> None:
+        self._hits, self._expected = _MEMORY * self._hits + is_hit, _MEMORY * self._expected + prior
 
 
 class _Guess(NamedTuple):
@@ -55,7 +72,8 @@ class Drafts:
         """`room` is the most tokens that the answer may have."""
         text = np.where(prompt.merge_index < 0, prompt.token_ids, _NO_TOKEN)
         self._tokens, self._count = np.pad(text, (0, room)), len(text)
-        self._by_match = [*map(HitRate, _MATCH_PRIORS)]
+        luck = _Luck()
+        self._by_match = [HitRate(prior, luck) for prior in _MATCH_PRIORS]
         self._by_probability = [*map(HitRate, _GUESS_PRIORS)]
         self.drafter_rate = HitRate(0.7)  # of its first guesses
         self._matched: list[_Guess] = []
