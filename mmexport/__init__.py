@@ -7,7 +7,7 @@ from mmexport.runtime.errors import MMExportError, QueueFullError
 
 if TYPE_CHECKING:
     from mmexport.runtime.pipeline import Pipeline
-    from mmexport.runtime.result import Logprob, Result, Segment
+    from mmexport.runtime.result import Logprob, Result, Segment, ToolCall
     from mmexport.runtime.tower import Tower, TowerOutput
 
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "QueueFullError",
     "Result",
     "Segment",
+    "ToolCall",
     "Tower",
     "TowerOutput",
 ]

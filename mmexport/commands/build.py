@@ -14,6 +14,8 @@ BUILD_EXAMPLE = (
     "--target tensorrt-rtx --dtype fp16 --max-context 4096"
 )
 
+MOST_ADAPTERS, MOST_RANK = 64, 512
+
 Value = TypeVar("Value")
 
 
@@ -78,6 +80,13 @@ def build(
         int | None,
         Option(min=1, help="Shrink each image to this many. For SmolVLM, 64 is one tile."),
     ] = None,
+    max_adapters: Annotated[
+        int | None,
+        Option(min=1, max=MOST_ADAPTERS, help="LoRA adapters that can be loaded at start (none)."),
+    ] = None,
+    max_adapter_rank: Annotated[
+        int | None, Option(min=1, max=MOST_RANK, help="The highest rank among them (64).")
+    ] = None,
     memory_budget: Annotated[
         str | None, Option(metavar="SIZE", help="Refuse if running would need more, as in 6GB.")
     ] = None,
@@ -113,7 +122,9 @@ def build(
     options = BuildOptions(
         targets=target or (),
         precision=dtype,
-        limits=LimitOptions(max_context, max_batch, max_image_tokens),
+        limits=LimitOptions(
+            max_context, max_batch, max_image_tokens, max_adapters, max_adapter_rank
+        ),
         engines=not no_engines,
         tower_backend=_once("--tower-backend", tower_backend, "repeat --target for several"),
         decoder_backend=_once("--decoder-backend", decoder_backend, "repeat --target for several"),

@@ -49,6 +49,15 @@ DraftTokens = Annotated[
     int | None,
     Option(metavar="N", help="The most guessed tokens to check in one pass (7), or 0 for none."),
 ]
+Adapters = Annotated[
+    list[str] | None,
+    Option(
+        "--adapter", metavar="NAME=PATH", help="A LoRA adapter for requests to name. Repeatable."
+    ),
+]
+ModelOrBundle = Annotated[
+    str, Argument(metavar="BUNDLE", help="A bundle, or a checkpoint to build into a cache.")
+]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 SamplePrompt = Annotated[
     str | None, Option(help="With neither this nor any media, a built-in request is used.")
@@ -101,17 +110,36 @@ def load_options(
     tower_backend: Target | None,
     decoder_backend: Target | None,
     devices: str | None,
+    adapters: list[str] | None = None,
     **sizes: int | str | None,
 ) -> "LoadOptions":
-    from mmexport.runtime.options import LoadOptions, parse_devices
+    from mmexport.runtime.options import LoadOptions, parse_adapters, parse_devices
 
     return LoadOptions.of(
         target=target,
         tower_backend=tower_backend,
         decoder_backend=decoder_backend,
         devices=parse_devices(devices),
+        adapters=parse_adapters(adapters),
         **sizes,
     )
+
+
+def bundle_for(
+    model: str, revision: str | None, options: "LoadOptions", max_batch: int | None = None
+) -> Path:
+    """The bundle that `model` is, or the one in the cache that was built from it."""
+    from mmexport.runtime.bundle.folder import is_or_was_bundle
+    from mmexport.runtime.bundle.manifest import Source
+
+    if is_or_was_bundle(Path(model)):
+        if revision is not None:
+            raise MMExportError(f"{model} is a bundle, and --revision is for a hub id")
+        return Path(model)
+    with needs("export", f"{model} is not a bundle, and building it"):
+        from mmexport.export.auto_build import cached_bundle
+
+        return cached_bundle(Source(model=model, revision=revision), options, progress, max_batch)
 
 
 def byte_size(option: str, text: str) -> int:

@@ -7,9 +7,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Option
 
 from mmexport.commands.options import (
+    Adapters,
     AllowPartial,
     AsJson,
     Audio,
@@ -21,6 +22,7 @@ from mmexport.commands.options import (
     Images,
     MaxFrames,
     MediaOptions,
+    ModelOrBundle,
     OneTarget,
     PrefixCache,
     Revision,
@@ -28,15 +30,14 @@ from mmexport.commands.options import (
     TowerBackend,
     TowerCache,
     Videos,
+    bundle_for,
     load_options,
-    needs,
     progress,
 )
 from mmexport.runtime.errors import MMExportError
 
 if TYPE_CHECKING:
     from mmexport.runtime.executor.executor import Executor
-    from mmexport.runtime.options import LoadOptions
     from mmexport.runtime.result import Answer, Delta
     from mmexport.runtime.serving.batch import OfflineBatch
     from mmexport.runtime.serving.result_file import ResultLine
@@ -47,9 +48,7 @@ ENCODE_EXAMPLE = "Example: mmexport encode smolvlm --image cat.png -o cat.safete
 
 
 def run(
-    bundle: Annotated[
-        str, Argument(metavar="BUNDLE", help="A bundle, or a checkpoint to build into a cache.")
-    ],
+    bundle: ModelOrBundle,
     prompt: Annotated[
         str | None, Option(help="The question. Without one, audio is transcribed.")
     ] = None,
@@ -86,6 +85,17 @@ def run(
     json_schema: Annotated[
         Path | None, Option(metavar="FILE", help="Answer in JSON that fits this schema.")
     ] = None,
+    regex: Annotated[str | None, Option(help="Answer with text that this pattern matches.")] = None,
+    choice: Annotated[
+        list[str] | None, Option(metavar="TEXT", help="Answer with one of these. Repeatable.")
+    ] = None,
+    min_p: Annotated[
+        float | None, Option(help="Draw only tokens this likely, relative to the best.")
+    ] = None,
+    num_beams: Annotated[int | None, Option(help="Search with this many beams.")] = None,
+    length_penalty: Annotated[
+        float | None, Option(help="Above 0, beam search prefers longer answers (1).")
+    ] = None,
     logprobs: Annotated[
         int | None, Option(help="Give each token's log-probability, and so many alternatives.")
     ] = None,
@@ -98,6 +108,7 @@ def run(
     prefix_cache: PrefixCache = None,
     tower_cache: TowerCache = None,
     draft_tokens: DraftTokens = None,
+    adapters: Adapters = None,
     target: OneTarget = None,
     tower_backend: TowerBackend = None,
     decoder_backend: DecoderBackend = None,
@@ -121,6 +132,8 @@ def run(
             raise MMExportError("with --requests, the prompts and media belong in its lines")
     elif prompt is None and not audio:
         raise MMExportError("give --prompt, --audio to transcribe, or --requests")
+    elif len(adapters or ()) > 1:
+        raise MMExportError("one question takes one --adapter: several need --requests")
     elif prefix_cache or tower_cache or (logprobs is not None and not as_json):
         raise MMExportError("the caches need --requests, and --logprobs needs that or --json")
     # Read first, so that a bad file is not reported only after a long build.
@@ -132,11 +145,12 @@ def run(
         tower_backend,
         decoder_backend,
         devices,
+        adapters,
         prefix_cache=prefix_cache,
         tower_cache=tower_cache,
         draft_tokens=draft_tokens,
     )
-    opened = Bundle.open(_bundle_for(bundle, revision, options))
+    opened = Bundle.open(bundle_for(bundle, revision, options))
     opened.manifest.require_text()
     settings = Settings(
         max_new_tokens=max_new_tokens,
@@ -151,10 +165,18 @@ def run(
         chat_template_kwargs=variables,
         reasoning_effort=None if thinking is None else "medium" if thinking else "none",
         language=language,
+        regex=regex,
+        choices=choice or None,
+        min_p=min_p,
+        num_beams=num_beams,
+        length_penalty=length_penalty,
+        adapter=None if requests else next(iter(options.adapters), None),
     )
     sampling = resolve_params(opened.manifest.sampling, settings)
     if requests and output:
-        batch = OfflineBatch(requests, output, opened.manifest, sampling, template)
+        batch = OfflineBatch(
+            requests, output, opened.manifest, sampling, template, options.adapters
+        )
         with closing(batch):
             _run_batch(batch, Executor.load(opened, options), output)
     else:
@@ -218,20 +240,6 @@ def _print_answer(answer: "Answer", as_json: bool) -> None:
     if result.finish_reason == "length":
         what = ", ".join(cut) or "the answer"
         progress(f"cut off by --max-new-tokens or the bundle's --max-context: {what}")
-
-
-def _bundle_for(model: str, revision: str | None, options: "LoadOptions") -> Path:
-    from mmexport.runtime.bundle.folder import is_or_was_bundle
-    from mmexport.runtime.bundle.manifest import Source
-
-    if is_or_was_bundle(Path(model)):
-        if revision is not None:
-            raise MMExportError(f"{model} is a bundle, and --revision is for a hub id")
-        return Path(model)
-    with needs("export", f"{model} is not a bundle, and building it"):
-        from mmexport.export.auto_build import cached_bundle
-
-        return cached_bundle(Source(model=model, revision=revision), options, progress)
 
 
 def encode(

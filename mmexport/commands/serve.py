@@ -1,5 +1,6 @@
 """The `serve` and `triton` commands."""
 
+import logging
 import os
 from pathlib import Path
 from typing import Annotated
@@ -7,19 +8,23 @@ from typing import Annotated
 from typer import Argument, Option
 
 from mmexport.commands.options import (
-    BundlePath,
+    Adapters,
     DecoderBackend,
     Devices,
     DraftTokens,
+    ModelOrBundle,
     OneTarget,
     PrefixCache,
+    Revision,
     TowerBackend,
     TowerCache,
+    bundle_for,
     byte_size,
     load_options,
     needs,
     progress,
 )
+from mmexport.runtime.enums import Choice
 from mmexport.runtime.errors import MMExportError
 
 SERVE_EXAMPLE = "Example: mmexport serve smolvlm --port 8000"
@@ -27,10 +32,15 @@ TRITON_EXAMPLE = "Example: mmexport triton smolvlm -o models --instances 2"
 MaxQueue = Annotated[
     int | None, Option(min=0, help="Requests that may wait for the batch (256). More are refused.")
 ]
+USUAL_BATCH = 4
+
+
+class LogLevel(Choice):
+    DEBUG, INFO, WARNING, ERROR = "debug", "info", "warning", "error"
 
 
 def serve(
-    bundle: BundlePath,
+    bundle: ModelOrBundle,
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
     host: Annotated[str, Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
     api_key: Annotated[
@@ -44,19 +54,28 @@ def serve(
         ),
     ] = None,
     name: Annotated[
-        str | None, Option(help="The model's id. Default: the bundle's folder.")
+        str | None, Option(help="The model's id. Default: the folder's name, or the hub id.")
     ] = None,
     max_body_size: Annotated[str, Option(metavar="SIZE", help="Of one request.")] = "64MB",
     max_queue: MaxQueue = None,
     prefix_cache: PrefixCache = None,
     tower_cache: TowerCache = None,
     draft_tokens: DraftTokens = None,
+    adapters: Adapters = None,
     target: OneTarget = None,
     tower_backend: TowerBackend = None,
     decoder_backend: DecoderBackend = None,
     devices: Devices = None,
+    revision: Revision = None,
+    max_batch: Annotated[
+        int | None,
+        Option(min=1, help=f"For a checkpoint: answers decoded at once ({USUAL_BATCH})."),
+    ] = None,
+    log_level: Annotated[
+        LogLevel, Option(help="At info, each request logs a line.")
+    ] = LogLevel.INFO,
 ) -> None:
-    """Answer OpenAI's chat and audio API over HTTP."""
+    """Answer OpenAI's chat, responses, completions and audio API over HTTP."""
     from mmexport.runtime.bundle.folder import Bundle
     from mmexport.runtime.executor.executor import Executor
 
@@ -77,17 +96,22 @@ def serve(
         tower_backend,
         decoder_backend,
         devices,
+        adapters,
         max_queue=max_queue,
         prefix_cache=prefix_cache,
         tower_cache=tower_cache,
         draft_tokens=draft_tokens,
     )
-    opened = Bundle.open(bundle)
-    opened.manifest.require_text()
-    with reserve(host, port) as server:
+    logging.getLogger("mmexport").setLevel(log_level.upper())
+    with reserve(host, port) as server:  # first, so that a long build does not end at a taken port
+        opened = Bundle.open(bundle_for(bundle, revision, options, max_batch or USUAL_BATCH))
+        opened.manifest.require_text()
+        if max_batch not in (None, own := opened.manifest.limits.max_batch):
+            raise MMExportError(f"this bundle decodes {own} at once: rebuild it with --max-batch")
+        name = name or (Path(bundle).resolve().name if Path(bundle).exists() else bundle)
         model = Executor.load(opened, options)
         model.prepare()
-        app = create_app(model, name or bundle.resolve().name, api_key, max_body, origins)
+        app = create_app(model, name, api_key, max_body, origins)
         serve(app, server)
 
 
@@ -114,6 +138,7 @@ def triton(
     prefix_cache: PrefixCache = None,
     tower_cache: TowerCache = None,
     draft_tokens: DraftTokens = None,
+    adapters: Adapters = None,
     target: OneTarget = None,
     tower_backend: TowerBackend = None,
     decoder_backend: DecoderBackend = None,
@@ -129,6 +154,7 @@ def triton(
         tower_backend,
         decoder_backend,
         devices,
+        adapters,
         max_queue=max_queue,
         prefix_cache=prefix_cache,
         tower_cache=tower_cache,

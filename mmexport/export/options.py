@@ -15,6 +15,8 @@ class LimitOptions:
     max_context: int | None = None
     max_batch: int | None = None
     max_image_tokens: int | None = None
+    max_adapters: int | None = None
+    max_adapter_rank: int | None = None
 
 
 @dataclass(frozen=True)

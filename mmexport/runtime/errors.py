@@ -20,6 +20,10 @@ class ContextLengthError(MMExportError):
     """The prompt, with its media, does not fit the bundle's context."""
 
 
+class UnknownModelError(MMExportError):
+    """A request names a model or an adapter that is not loaded."""
+
+
 class QueueFullError(MMExportError):
     """The request queue is full. The same request may succeed later."""
 

@@ -1,9 +1,14 @@
-"""Options for loading a bundle: its backends, devices, queue, caches and drafts."""
+"""Options for loading a bundle: its backends, devices, queue, caches, drafts and adapters."""
+
+from pathlib import Path
+from typing import Annotated
 
 from pydantic import ByteSize, Field, NonNegativeInt, ValidationError
 
 from mmexport.runtime.bundle.contract import MOST_DRAFT_TOKENS, Record
 from mmexport.runtime.errors import MMExportError, first_problem
+
+AdapterName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,127}$")]
 
 
 class LoadOptions(Record):
@@ -17,6 +22,7 @@ class LoadOptions(Record):
     prefix_cache: ByteSize = ByteSize(256 * 10**6)  # in the same memory as the KV cache
     tower_cache: ByteSize = ByteSize(256 * 10**6)  # in host memory
     draft_tokens: int | None = Field(None, ge=0, le=MOST_DRAFT_TOKENS)  # the most to try in a pass
+    adapters: dict[AdapterName, Path] = Field(default={})
 
     @classmethod
     def of(cls, **given: object) -> "LoadOptions":
@@ -55,3 +61,14 @@ def parse_devices(text: str | None) -> list[int] | None:
     numbers = [int(word) if word.strip().isdecimal() else -1 for word in text.split(",")]
     check_device_list(numbers, f"--devices is {text!r}", "0,1")
     return numbers
+
+
+def parse_adapters(pairs: list[str] | None) -> dict[str, Path]:
+    """Parse the values of `--adapter NAME=PATH`."""
+    adapters = {}
+    for pair in pairs or ():
+        name, _, path = pair.partition("=")
+        if not name or not path or name in adapters:
+            raise MMExportError(f"--adapter is {pair!r}: give NAME=PATH, and each name once")
+        adapters[name] = Path(path).expanduser()
+    return adapters

@@ -1,23 +1,23 @@
 """`Pipeline`: the public Python interface for running a bundle."""
 
 import os
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
 from typing_extensions import Unpack
 
 from mmexport.runtime.bundle.folder import Bundle
-from mmexport.runtime.errors import CancelledError
+from mmexport.runtime.errors import CancelledError, MMExportError
 from mmexport.runtime.executor.admission import Ticket
 from mmexport.runtime.executor.executor import Executor
 from mmexport.runtime.inputs.messages import Messages, read_messages, single_question
 from mmexport.runtime.options import LoadOptions
-from mmexport.runtime.result import Answer, Logprob, Result, Segment, finish
+from mmexport.runtime.result import Answer, Logprob, Result, Segment, ToolCall, finish
 from mmexport.runtime.sampling.params import Settings, resolve_params
 from mmexport.runtime.utils import Array
 
-__all__ = ["Logprob", "Pipeline", "Result", "Segment"]
+__all__ = ["Logprob", "Pipeline", "Result", "Segment", "ToolCall"]
 
 
 class Pipeline:
@@ -35,6 +35,7 @@ class Pipeline:
         prefix_cache: int | str | None = None,
         tower_cache: int | str | None = None,
         draft_tokens: int | None = None,
+        adapters: Mapping[str, str | os.PathLike[str]] | None = None,
     ) -> None:
         options = LoadOptions.of(
             target=target,
@@ -45,6 +46,7 @@ class Pipeline:
             prefix_cache=prefix_cache,
             tower_cache=tower_cache,
             draft_tokens=draft_tokens,
+            adapters=adapters,
         )
         opened = Bundle.open(bundle)
         opened.manifest.require_decoder()
@@ -78,6 +80,10 @@ class Pipeline:
 
         A thinking model's reasoning goes to `on_reasoning`, piece by piece, before the answer.
         """
+        if (settings.get("n") or 1) != 1 or (
+            settings.get("tools") and settings.get("tool_choice") != "none"
+        ):
+            raise MMExportError("a stream is the text of one answer: use generate for n and tools")
         ticket = self._executor.admission.unadmitted()
         return _Stream(
             self._answer(messages, settings, template, ticket=ticket), ticket, on_reasoning

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,17 @@ class Logprob:
 
 
 @dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # a JSON object, unless the answer was cut off inside it
+
+    def as_openais(self) -> dict[str, Any]:
+        function = {"name": self.name, "arguments": self.arguments}
+        return {"id": self.id, "type": "function", "function": function}
+
+
+@dataclass(frozen=True)
 class Result:
     text: str
     token_ids: list[int]
@@ -50,6 +61,31 @@ class Result:
     language: str | None = None
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    reasoning_tokens: int = 0
+    beam_score: float | None = None
+    others: list["Result"] = field(default_factory=list)  # the further answers, if `n` is above 1
+
+    @property
+    def answers(self) -> list["Result"]:
+        return [self, *self.others]
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The answer as a chat message, to go on from."""
+        calls = [call.as_openais() for call in self.tool_calls]
+        return {"role": "assistant", "content": self.text} | (
+            {"tool_calls": calls} if calls else {}
+        )
+
+
+class CallDelta(NamedTuple):
+    """More of a tool call's arguments. The first has the call's id and name too."""
+
+    number: int
+    arguments: str
+    id: str = ""
+    name: str = ""
 
 
 class Delta(NamedTuple):
@@ -59,6 +95,8 @@ class Delta(NamedTuple):
     logprob: Logprob | None
     prompt_tokens: int  # the length of its request's prompt
     reasoning: str = ""
+    calls: tuple[CallDelta, ...] = ()
+    choice: int = 0  # which of the `n` answers it belongs to
 
 
 Answer = Generator[Delta, None, Result]

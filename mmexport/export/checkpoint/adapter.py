@@ -1,69 +1,37 @@
 """Reads a PEFT LoRA adapter as changes to named tensors, and refuses what cannot be merged."""
 
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, TypeVar
 
 import torch
-from pydantic import BaseModel, NonNegativeInt, PositiveInt
 
-from mmexport.export.checkpoint.files import (
-    ADAPTER_CONFIG,
-    ADAPTER_WEIGHTS,
-    is_present,
-    read_json,
-    stray_weights,
-)
+from mmexport.export.checkpoint.files import is_present, read_json
 from mmexport.export.checkpoint.shards import (
     PRECISIONS,
     ShardReader,
     StoredTensor,
-    model_name,
     read_headers,
-    unwrapped,
     without_copies,
 )
 from mmexport.graphs.definition import parse
+from mmexport.runtime.adapters.peft import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    KEY,
+    ROLE,
+    AdapterConfig,
+    model_name,
+    stray_weights,
+    unknown_settings,
+    unwrapped,
+)
 from mmexport.runtime.errors import MMExportError
 
-Value = TypeVar("Value")
-
-# Settings that affect only training, or only which tensors the file holds. `hub.py` reads revision.
-_HARMLESS_SETTINGS = {
-    *("auto_mapping", "base_model_name_or_path", "revision", "task_type"),
-    *("inference_mode", "lora_dropout", "eva_config", "runtime_config"),
-    *("megatron_config", "megatron_core", "qalora_group_size"),
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
-    *("bias", "lora_bias", "ensure_weight_tying", "modules_to_tie", "target_modules_to_tie"),
-    *("loraplus_lr_ratio", "lora_dtype", "lorap_lr_ratio", "lorap_emb_lr"),
-}
-_ROLE = r"lora_(?:embedding_)?[AB]|lora_magnitude_vector|trainable_tokens_delta"
-# A state dict that peft did not save still has the adapter's name, usually `default`.
-_KEY = re.compile(
-    rf"(?P<module>.+)\.(?P<role>{_ROLE})(?:\.(?P<adapter>[^.]+))??(?P<kind>\.weight|\.bias)?"
-)
 # peft wraps a module once for each of these that it tunes, in this order.
 _STACKS = ("gate_up_proj", "down_proj")
 _ON_STACK = re.compile(r"(?<=\.experts)(?P<inner>\.base_layer)?(?=\.lora_[AB]\.)")
 MAGNITUDES, ROWS, REPLACEMENT = "lora_magnitude_vector", "trainable_tokens_delta", "replacement"
-
-
-class AdapterConfig(BaseModel):
-    peft_type: Literal["LORA"]
-    peft_version: str = "0"
-    r: PositiveInt | None = None
-    lora_alpha: float = 8
-    use_rslora: bool = False
-    use_dora: bool = False
-    rank_pattern: dict[re.Pattern[str], int] = {}
-    alpha_pattern: dict[re.Pattern[str], float] = {}
-    modules_to_save: tuple[str, ...] = ()
-    target_parameters: tuple[str, ...] = ()
-    trainable_token_indices: list[NonNegativeInt] | dict[str, list[NonNegativeInt]] = []
-    # Other methods, such as PiSSA, change the base weights in ways the adapter does not record.
-    init_lora_weights: bool | Literal["gaussian", "eva", "orthogonal", "mica", "nora"] = True
 
 
 @dataclass
@@ -145,9 +113,8 @@ class Adapter:
                 f"{self.folder} is not an adapter: it needs {ADAPTER_CONFIG} and {ADAPTER_WEIGHTS} "
                 "(a pickled adapter_model.bin is never read)"
             )
-        for name in sorted(fields.keys() - _HARMLESS_SETTINGS - AdapterConfig.model_fields.keys()):
-            if fields[name]:
-                raise self.unmergeable(f"it sets {name} to {fields[name]!r:.80}")
+        for name in unknown_settings(fields):
+            raise self.unmergeable(f"it sets {name} to {fields[name]!r:.80}")
         config = parse(AdapterConfig, fields, str(self.folder / ADAPTER_CONFIG))
         known = (*_STACKS, "gate.weight")
         if others := [name for name in config.target_parameters if not name.endswith(known)]:
@@ -166,7 +133,7 @@ class Adapter:
         stored = read_headers(self.folder / ADAPTER_WEIGHTS, ShardReader())
         if not stored:
             raise MMExportError(f"{self.folder / ADAPTER_WEIGHTS} holds no tensors")
-        names = {found["adapter"] for each in stored if (found := _KEY.fullmatch(each.key))}
+        names = {found["adapter"] for each in stored if (found := KEY.fullmatch(each.key))}
         if len(names := names - {None}) > 1:
             raise MMExportError(
                 f"{self.folder / ADAPTER_WEIGHTS} holds several adapters "
@@ -209,7 +176,7 @@ class Adapter:
             raise self.incomplete(
                 f"values for {module}, as when ZeRO-3 or FSDP did not gather them"
             )
-        rank, stated = weight.factors[0].shape[0], _for(module, config.rank_pattern, config.r)
+        rank, stated = weight.factors[0].shape[0], config.rank_of(module)
         if module.endswith(tuple(f".experts.{each}" for each in _STACKS)):
             if not stated or rank % stated:
                 raise self._contradicts(f"r is {stated}, and {module} has {rank} rows in all")
@@ -219,14 +186,13 @@ class Adapter:
         if config.use_dora != (MAGNITUDES in weight.parts):
             has = "lacks" if config.use_dora else "has"
             raise self._contradicts(f"use_dora is {config.use_dora}, and {module} {has} magnitudes")
-        alpha = _for(module, config.alpha_pattern, config.lora_alpha)
-        change.scale, change.rank = alpha / rank ** (0.5 if config.use_rslora else 1), rank
+        change.scale, change.rank = config.scale_of(module, rank), rank
 
 
 def target_of(key: str) -> tuple[str, str]:
     """The tensor that one of an adapter's tensors changes, and its role in that."""
     name = model_name(key)
-    if (found := _KEY.fullmatch(name)) is None:  # modules_to_save, biases and saved embeddings
+    if (found := KEY.fullmatch(name)) is None:  # modules_to_save, biases and saved embeddings
         return name, REPLACEMENT
     if found["kind"] == ".bias":
         return f"{found['module']}.bias", "bias"
@@ -236,9 +202,4 @@ def target_of(key: str) -> tuple[str, str]:
 def _as_saved(key: str, adapter: str) -> str:
     own = rf"(?:\.{re.escape(adapter)}(?![^.]))?"
     key = re.sub(rf"\.modules_to_save{own}", "", unwrapped(key))
-    return re.sub(rf"(\.(?:{_ROLE})){own}", r"\1", key)
-
-
-def _for(module: str, patterns: Mapping[re.Pattern[str], Value], default: Value) -> Value:
-    found = (v for p, v in patterns.items() if re.fullmatch(rf"(.*\.)?({p.pattern})", module))
-    return next(found, default)
+    return re.sub(rf"(\.(?:{ROLE})){own}", r"\1", key)

@@ -4,22 +4,15 @@ import json
 import os
 from codecs import BOM_UTF8
 from collections.abc import Iterable
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from mmexport.runtime.adapters.peft import ADAPTER_WEIGHTS
 from mmexport.runtime.errors import MMExportError
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 NAMED_TEMPLATES = "additional_chat_templates"  # a folder
-WEIGHTS_PATTERNS = ["*.safetensors", "*.bin", "*.pt", "*.pth"]
-# Beside an adapter, these add nothing to it: a trainer's state, other forms of it, a whole model.
-BESIDE_ADAPTERS = [
-    *("training_args.bin", "optimizer*", "scheduler*", "scaler.pt", "rng_state*", "random_states*"),
-    *("adapter_model.bin", SINGLE_FILE, "model-*-of-*", "pytorch_model*"),
-]
 # Older quantisers leave config.json as it was.
 QUANTISER_FILES = {
     "quantize_config.json": "gptq",
@@ -97,13 +90,6 @@ def source_files(*roots: Path) -> list[Path]:
         paths += [*sorted(folder.iterdir()), *sorted(folder.glob(f"{NAMED_TEMPLATES}/*"))]
         paths += [folder.parent / name for name in NESTED_COMPANIONS]
     return [path for path in paths if path.is_file()]
-
-
-def stray_weights(adapter: Path) -> list[Path]:
-    """The files beside an adapter's own in which its trainer may have saved more of the model."""
-    paths = sorted(path for pattern in WEIGHTS_PATTERNS for path in adapter.glob(pattern))
-    known = [ADAPTER_WEIGHTS, *BESIDE_ADAPTERS]
-    return [path for path in paths if not any(fnmatchcase(path.name, each) for each in known)]
 
 
 def weight_files(folder: Path) -> list[str]:

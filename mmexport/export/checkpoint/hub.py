@@ -16,21 +16,19 @@ from huggingface_hub.errors import (
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from mmexport.export.checkpoint.files import (
-    ADAPTER_CONFIG,
-    BESIDE_ADAPTERS,
     INDEX_FILE,
     NAMED_TEMPLATES,
     NESTED_COMPANIONS,
     NESTED_MODEL,
     QUANTISER_FILES,
     SINGLE_FILE,
-    WEIGHTS_PATTERNS,
     is_present,
     lacking,
     model_folder,
     read_json,
     weight_files,
 )
+from mmexport.runtime.adapters.peft import ADAPTER_CONFIG, BESIDE_ADAPTERS, WEIGHTS_PATTERNS
 from mmexport.runtime.bundle.manifest import Source
 from mmexport.runtime.errors import MMExportError
 

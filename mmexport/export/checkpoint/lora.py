@@ -11,6 +11,7 @@ from mmexport.export.checkpoint.expert_lora import by_stored_tensor
 from mmexport.export.checkpoint.reader import Checkpoint
 from mmexport.graphs.definition import ModelDefinition
 from mmexport.graphs.llama import HEADS
+from mmexport.runtime.adapters.peft import spellings
 from mmexport.runtime.errors import MMExportError
 
 
@@ -72,12 +73,7 @@ class MergedCheckpoint(Checkpoint):
         return next((each for each in self.spellings(name) if each in self.stored), None)
 
     def spellings(self, name: str) -> Iterator[str]:
-        """A tensor's possible names. Each transformers version renames modules differently."""
-        yield name
-        for roots in self._same_modules:
-            for root in roots:
-                if name.startswith(f"{root}."):
-                    yield from (other + name.removeprefix(root) for other in roots)
+        return spellings(name, self._same_modules)
 
     def _store_tied_head(self, definition: ModelDefinition) -> None:
         """List a tied embedding and head separately, since an adapter may untie them."""

@@ -10,15 +10,12 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from mmexport.export.checkpoint.files import SINGLE_FILE, is_present, lacking, weight_files
+from mmexport.runtime.adapters.peft import model_name
 from mmexport.runtime.enums import Precision
 from mmexport.runtime.errors import MMExportError
 
 PRECISIONS = {"F32": Precision.FP32, "F16": Precision.FP16, "BF16": Precision.BF16}
 _VALUES_PER_MAPPING = 1 << 26
-# What torch.compile, DDP, FSDP, activation checkpointing and PEFT add to a name, at any depth.
-_WRAPPERS = re.compile(
-    r"(?<![^.])(?:_orig_mod|(?:_fsdp_wrapped_|_checkpoint_wrapped_)?module|base_model\.model)\."
-)
 _SERIES = re.compile(r"-\d+(?=-of-\d+\.safetensors$)")
 
 
@@ -56,15 +53,6 @@ class StoredTensor:
 
     def equals(self, other: "StoredTensor") -> bool:
         return self.shape == other.shape and torch.equal(self.read().float(), other.read().float())
-
-
-def unwrapped(key: str) -> str:
-    return _WRAPPERS.sub("", key)
-
-
-def model_name(key: str) -> str:
-    """A stored tensor's name in the model, without the wrappers of the model or of its layer."""
-    return re.sub(r"\.(?:token_adapter|base_layer)(?=\.)", "", unwrapped(key))
 
 
 def read_headers(path: Path, reader: ShardReader) -> list[StoredTensor]:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 
 from mmexport.export.options import LimitOptions
+from mmexport.runtime.bundle.adapters import RANK_AXES
 from mmexport.runtime.bundle.components import Component, Profile, Range
 from mmexport.runtime.bundle.contract import (
     DECODE,
@@ -27,6 +28,7 @@ MIN_CONTEXT = 16  # room for the probes
 USUAL_CONTEXT = 8192
 ROOM_FOR_TEXT = 2048
 USUAL_TOWER_BATCH = 2
+USUAL_ADAPTER_RANK = 64
 
 PREFILL_CHUNK = 512
 # A KV cache length that is a multiple of this keeps every slot on TensorRT's 256-byte alignment.
@@ -52,6 +54,7 @@ def with_limits(manifest: Manifest, wanted: LimitOptions) -> Manifest:
     limits = _settle(wanted, batch, media, manifest.ceilings.context)
     if any(SCORED_ROWS in decoder.ports for decoder in manifest.decoders):
         limits = limits.model_copy(update={"max_draft_tokens": MOST_DRAFT_TOKENS})
+    limits = limits.model_copy(update=_adapter_limits(manifest, wanted))
     manifest = manifest.model_copy(update={"limits": limits, "media": media})
     # Without a decoder, the batch is the tower's.
     profile = Processors(media).profile(limits.max_context, 1 if manifest.decoders else batch)
@@ -61,6 +64,37 @@ def with_limits(manifest: Manifest, wanted: LimitOptions) -> Manifest:
         if decoder.state_ports:
             profiles = {use: p | {FORM: _fixed(FORM_SIZES[use])} for use, p in profiles.items()}
         manifest = manifest.with_component(decoder, profiles=profiles)
+    return _with_ranks(manifest)
+
+
+def _adapter_limits(manifest: Manifest, wanted: LimitOptions) -> dict[str, int]:
+    if manifest.adapters is None:
+        if wanted.max_adapters or wanted.max_adapter_rank:
+            raise MMExportError(
+                "this bundle takes no adapters: build its checkpoint with --max-adapters"
+            )
+        return {}
+    before = manifest.limits
+    return {
+        "max_adapters": wanted.max_adapters or before.max_adapters,
+        "max_adapter_rank": wanted.max_adapter_rank
+        or before.max_adapter_rank
+        or USUAL_ADAPTER_RANK,
+    }
+
+
+def _with_ranks(manifest: Manifest) -> Manifest:
+    """Give every profile room for all adapters on each of the modules that a matmul joins."""
+    count, rank = manifest.limits.max_adapters, manifest.limits.max_adapter_rank
+    for component in manifest.components if manifest.adapters else ():
+        assert manifest.adapters is not None
+        matmuls = sorted(
+            manifest.adapters.matmuls.get(component.name, ()), key=lambda m: len(m.modules)
+        )
+        parts = {RANK_AXES + matmul.kind: count * len(matmul.modules) for matmul in matmuls}
+        ranks = {axis: Range.up_to(1, n * 16, n * rank) for axis, n in parts.items()}
+        profiles = {name: profile | ranks for name, profile in component.profiles.items()}
+        manifest = manifest.with_component(component, profiles=profiles)
     return manifest
 
 

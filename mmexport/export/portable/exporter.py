@@ -50,7 +50,12 @@ class Exporter:
         self._imports = imports
         calibrated = calibration and calibration.key
         self._key = key_of(
-            model.stamps, str(manifest.precision), _own_code(), calibrated, [*imports]
+            model.stamps,
+            str(manifest.precision),
+            _own_code(),
+            calibrated,
+            [*imports],
+            bool(manifest.adapters),
         )
         found = {each.name: self._find(each, earlier) for each in manifest.components}
         self._found = {name: each for name, each in found.items() if each}
@@ -100,7 +105,9 @@ class Exporter:
         for file in planned.exported_files:
             (folder / file).unlink(missing_ok=True)  # it may be a hard link
         written = self._write_weights(planned, progress)
-        component = describe_component(name, written.steps, precision, written.store.size_of)
+        component = describe_component(
+            name, written.steps, precision, written.store.size_of, self._manifest.adapters
+        )
         component = component.model_copy(update={"profiles": planned.profiles})
         progress(f"tracing the {name}")
         model = assemble(component, written.steps, written.store.tensors, precision)

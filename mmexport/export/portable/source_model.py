@@ -19,13 +19,16 @@ from mmexport.export.checkpoint.reader import Checkpoint
 from mmexport.export.checkpoint.tokenizer import TextAssets
 from mmexport.export.options import LimitOptions, QuantizationOptions
 from mmexport.export.plan.limits import with_limits
+from mmexport.export.portable.adapter_inputs import adapter_spec, with_adapter_ports
 from mmexport.export.portable.imported import Import
 from mmexport.graphs.blocks import Step, Weight, by_layer, outer_ports, weights_of
 from mmexport.graphs.definition import ModelDefinition
 from mmexport.graphs.families import family_of
+from mmexport.runtime.bundle.adapters import AdapterSpec
 from mmexport.runtime.bundle.components import Component, Dimensions
 from mmexport.runtime.bundle.manifest import Limits, Manifest, Source, SourceLimits
 from mmexport.runtime.enums import Precision, Scheme
+from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.utils import stamp_of
 
 
@@ -85,9 +88,20 @@ def plan_manifest(
     imports: Mapping[str, Import] | None = None,
 ) -> Manifest:
     definition, scheme_of = model.definition, (quantization or QuantizationOptions()).scheme_of
+    adapters = None
+    if limits.max_adapters:
+        if only_tower or definition.queries:
+            raise MMExportError(
+                "--max-adapters needs a decoder that writes text: merge with --lora"
+            )
+        adapters = adapter_spec(definition, model.checkpoint)
     components = {
         name: describe_component(
-            name, steps, precision, _estimate(precision, scheme_of(name), (imports or {}).get(name))
+            name,
+            steps,
+            precision,
+            _estimate(precision, scheme_of(name), (imports or {}).get(name)),
+            adapters,
         )
         for name, steps in definition.components.items()
         if name == "tower" or not only_tower
@@ -106,6 +120,7 @@ def plan_manifest(
         tower=components.pop("tower"),
         drafter=components.pop("drafter", None),
         decoders=tuple(components.values()),
+        adapters=adapters,
         queries=definition.queries,
         file_sizes={},
         digests={},
@@ -132,10 +147,14 @@ def _estimate(
 
 
 def describe_component(
-    name: str, steps: Sequence[Step], precision: Precision, size: Callable[[Weight], int]
+    name: str,
+    steps: Sequence[Step],
+    precision: Precision,
+    size: Callable[[Weight], int],
+    adapters: AdapterSpec | None,
 ) -> Component:
     inputs, outputs = outer_ports(steps, precision)
-    return Component(
+    component = Component(
         name=name,
         inputs=inputs,
         outputs=outputs,
@@ -145,6 +164,8 @@ def describe_component(
         dimensions=_dimensions(steps, size),
         profiles={},
     )
+    is_adapted = adapters and name in adapters.matmuls
+    return with_adapter_ports(component, steps, precision) if is_adapted else component
 
 
 def _dimensions(steps: Sequence[Step], size: Callable[[Weight], int]) -> Dimensions:

@@ -16,6 +16,7 @@ from onnx_ir.passes import common
 from torch.export import ExportedProgram
 
 from mmexport.export.lowering.editing import OWN_DOMAIN
+from mmexport.export.portable.adapter_inputs import add_adapters
 from mmexport.export.portable.qdq import insert_qdq
 from mmexport.graphs.blocks import Block, Step, weights_of
 from mmexport.graphs.torch_backend import torch_dtype
@@ -151,6 +152,7 @@ def assemble(
             value.name = step.value_name(name)
     graph.outputs.extend(_typed(values[port.name], port) for port in component.outputs)
     model = ir.Model(graph, ir_version=IR_VERSION, producer_name="mmexport")
+    add_adapters(model, steps)
     widths = {weight.name: weight.shape[0] for weight in weights_of(steps)}
     insert_qdq(model, weights, widths, ir.DataType.from_numpy(np.dtype(precision.dtype)))
     common.RemoveUnusedOpsetsPass()(model)

@@ -3,9 +3,11 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from mmexport.export.triton.container import requirements_for
+from mmexport.runtime.adapters.loaded import Adapters
 from mmexport.runtime.backends.selection import assign_devices
 from mmexport.runtime.bundle.components import Component, Port
 from mmexport.runtime.bundle.contract import ENCODE
@@ -13,6 +15,7 @@ from mmexport.runtime.bundle.folder import Bundle
 from mmexport.runtime.bundle.manifest import Manifest
 from mmexport.runtime.enums import Target
 from mmexport.runtime.errors import MMExportError
+from mmexport.runtime.inputs.control_tokens import tokenizer_of
 from mmexport.runtime.options import LoadOptions
 from mmexport.runtime.serving.triton.protocol import Contents, TritonPort, ports_of
 
@@ -45,6 +48,7 @@ class Deployment:
     instances: int
     parameters: dict[str, str]
     first_device: int
+    adapters: Mapping[str, Path]
 
 
 def plan_deployment(bundle: Bundle, options: TritonOptions) -> Deployment:
@@ -52,6 +56,8 @@ def plan_deployment(bundle: Bundle, options: TritonOptions) -> Deployment:
     manifest, load = bundle.manifest, options.load
     towers = _candidates(bundle, manifest.tower, load.tower_backend or load.target)
     decoders = _candidates(bundle, manifest.decoder, load.decoder_backend or load.target)
+    if load.adapters:  # refused now, and not only once the server loads them
+        Adapters.read(manifest, load.adapters, tokenizer_of(bundle))
     native = _native_target(bundle, towers) if options.native_tower else None
     groups = _device_groups(bundle, options, None if native else towers[0], decoders[0])
     builders = {
@@ -62,7 +68,8 @@ def plan_deployment(bundle: Bundle, options: TritonOptions) -> Deployment:
     }
     in_python = {*decoders, *([] if native else towers)}
     parameters = {
-        name: str(v) for name, v in load.model_dump(exclude={"devices"}, exclude_none=True).items()
+        name: str(v)
+        for name, v in load.model_dump(exclude={"devices", "adapters"}, exclude_none=True).items()
     }
     if groups:
         parameters["devices"] = " ".join(",".join(map(str, group)) for group in groups)
@@ -78,6 +85,7 @@ def plan_deployment(bundle: Bundle, options: TritonOptions) -> Deployment:
         options.instances or len(groups) or 1,
         parameters,
         (load.devices or manifest.devices)[0],
+        load.adapters,
     )
 
 
@@ -95,6 +103,8 @@ def _candidates(bundle: Bundle, component: Component, named: str | None) -> list
 
 def _native_target(bundle: Bundle, candidates: Sequence[Target]) -> Target:
     tower = bundle.manifest.tower
+    if bundle.manifest.adapters:
+        raise MMExportError("--native-tower cannot apply adapters: build without --max-adapters")
     if (target := next((each for each in candidates if each in _NATIVE), None)) is None:
         raise MMExportError(
             "--native-tower needs a tower for tensorrt, cuda or cpu, since Triton cannot load "
@@ -138,13 +148,15 @@ class _Enum(str):
     """A protobuf enum value, which is written without quotes."""
 
 
-def python_config(manifest: Manifest, instances: int, parameters: Mapping[str, str]) -> str:
+def python_config(
+    manifest: Manifest, instances: int, parameters: Mapping[str, str], streams: bool = True
+) -> str:
     """The Python model's config.pbtxt. It has no name, so that Triton uses the folder's."""
     inputs, outputs = ports_of(manifest)
     return _text(
         backend="python",
         max_batch_size=0,
-        model_transaction_policy={"decoupled": manifest.writes_text},
+        model_transaction_policy={"decoupled": manifest.writes_text and streams},
         input=[_port(port) | {"optional": True} for port in inputs],
         output=[_port(port) for port in outputs],
         # The model picks its own devices, of which one instance may have several.

@@ -19,10 +19,18 @@ from mmexport.export.triton.deployment import (
     tower_config,
 )
 from mmexport.export.workspace import check_disk, flush, locked
+from mmexport.runtime.adapters.peft import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from mmexport.runtime.bundle.folder import MANIFEST_FILE, TOKENIZER_FILE, Bundle, is_bundle
 from mmexport.runtime.enums import Target
 from mmexport.runtime.errors import MMExportError
-from mmexport.runtime.serving.triton.protocol import BUNDLE, CONTENTS_FILE, TOWER_SUFFIX, Contents
+from mmexport.runtime.serving.triton.protocol import (
+    ADAPTERS,
+    BUNDLE,
+    CONTENTS_FILE,
+    FRONT_SUFFIX,
+    TOWER_SUFFIX,
+    Contents,
+)
 from mmexport.runtime.utils import copy_permissions
 
 CONFIG_FILE = "config.pbtxt"  # each version also keeps its own, for going back to it
@@ -64,6 +72,9 @@ def add_version(
     with _staging(repository, progress) as staging:
         version = version or max([0, *_versions(model), *_versions(tower)]) + 1
         _check_free(model, version)
+        _check_ours(front := repository / (name + FRONT_SUFFIX))
+        if any(front.glob(f"*/{CONTENTS_FILE}")):
+            raise MMExportError(f"{front} is another bundle's model: choose another --name")
         if native:
             _check_ours(tower)
             with suppress(FileNotFoundError):  # an interrupted run may have left only the tower
@@ -75,12 +86,16 @@ def add_version(
         _write_model(staging / "model" / str(version), bundle, files, deployment)
         if native:
             _write_tower(staging / "tower" / str(version), bundle, native, deployment)
+        if bundle.manifest.writes_text:
+            _write_front(staging / "front" / str(version), bundle)
         for path in filter(Path.is_file, staging.rglob("*")):
             flush(path)
         repository.mkdir(exist_ok=True)
         if native:
             _publish(staging / "tower", tower, version, staging, _served(model))
         _publish(staging / "model", model, version, staging)
+        if bundle.manifest.writes_text and version not in _versions(front):
+            _publish(staging / "front", front, version, staging)
         return _finish(model, version, progress)
 
 
@@ -98,6 +113,8 @@ def serve_version(repository: Path, name: str, version: int, progress: Progress)
         if version in _versions(tower):
             _select(tower, version, staging, _served(model))
         _select(model, version, staging)
+        if version in _versions(front := repository / (name + FRONT_SUFFIX)):
+            _select(front, version, staging)
         _finish(model, version, progress)
 
 
@@ -110,6 +127,8 @@ def _check_place(repository: Path, name: str) -> None:
         raise MMExportError(f"--name is {name!r:.140}: use letters, digits and _ . -")
     if name.endswith(TOWER_SUFFIX):
         raise MMExportError(f"the name {name} is kept for a native tower: choose another --name")
+    if name.endswith(FRONT_SUFFIX) and not any((repository / name).glob(f"*/{CONTENTS_FILE}")):
+        raise MMExportError(f"the name {name} is kept for plain inference: choose another --name")
     if any(map(is_bundle, (repository, *repository.parents))):
         raise MMExportError(f"{repository} lies in a bundle: choose another -o")
     _check_ours(repository / name)
@@ -154,7 +173,7 @@ def _staging(repository: Path, progress: Progress) -> Iterator[Path]:
 def _bundle_files(bundle: Bundle, native_tower: Target | None) -> list[Path]:
     """The bundle's files to copy: all, so that it can be rebuilt, except a native tower's."""
     names = [MANIFEST_FILE, TOKENIZER_FILE, bundle.manifest.tower.probe]
-    for component in bundle.manifest.decoders if native_tower else bundle.manifest.components:
+    for component in bundle.manifest.components[bool(native_tower) :]:
         names += component.exported_files
         names += [name for each in component.targets.values() for s in each for name in s.files]
     return [bundle.file(name) for name in dict.fromkeys(names)]
@@ -164,6 +183,10 @@ def _write_model(folder: Path, bundle: Bundle, files: list[Path], deployment: De
     (folder / BUNDLE).mkdir(parents=True)
     for path in files:
         shutil.copyfile(path, folder / BUNDLE / path.name)
+    for name, source in deployment.adapters.items():
+        (folder / ADAPTERS / name).mkdir(parents=True)
+        for file in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
+            shutil.copyfile(source / file, folder / ADAPTERS / name / file)
     ours = Path(package[0])
     ignored = shutil.ignore_patterns("__pycache__")
     shutil.copytree(ours / "runtime", folder / "mmexport" / "runtime", ignore=ignored)
@@ -173,6 +196,16 @@ def _write_model(folder: Path, bundle: Bundle, files: list[Path], deployment: De
     for name, text in {"model.py": _MODEL_PY, CONFIG_FILE: config, CONTENTS_FILE: contents}.items():
         (folder / name).write_text(text, encoding="utf-8")
     # Python writes model.py's bytecode before running it, unless `__pycache__` is a plain file.
+    (folder / "__pycache__").touch()
+
+
+def _write_front(folder: Path, bundle: Bundle) -> None:
+    folder.mkdir(parents=True)
+    shutil.copyfile(
+        Path(package[0], "runtime", "serving", "triton", "front.py"), folder / "model.py"
+    )
+    config = python_config(bundle.manifest, 1, {}, streams=False)
+    (folder / CONFIG_FILE).write_text(config, encoding="utf-8")
     (folder / "__pycache__").touch()
 
 

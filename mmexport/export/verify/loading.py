@@ -13,12 +13,13 @@ from safetensors.torch import save_file
 from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
 
 from mmexport.export.checkpoint.adapter import Adapter, target_of
-from mmexport.export.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, copy_without_bom
+from mmexport.export.checkpoint.files import copy_without_bom
 from mmexport.export.checkpoint.hub import SETTINGS_FILES, SLOW_TOKENIZER_FILES, Located
 from mmexport.export.checkpoint.lora import MergedCheckpoint
 from mmexport.export.checkpoint.model import open_model, with_vocabulary
 from mmexport.export.checkpoint.reader import Checkpoint
 from mmexport.graphs.definition import Json
+from mmexport.runtime.adapters.peft import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from mmexport.runtime.errors import MMExportError
 
 

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, PositiveInt, field_validator
 
+from mmexport.runtime.bundle.adapters import RANK_AXES
 from mmexport.runtime.bundle.contract import BLOCK, Record, added_later
 from mmexport.runtime.enums import Lowering, Scheme, Target
 
@@ -121,7 +122,8 @@ def largest_sizes(profile: Profile) -> dict[str, int]:
 
 def has_few_shapes(profile: Profile) -> bool:
     """Whether a profile is a tower's whose tiles or images all have one size."""
-    return profile.keys() == {"items"} or "bands" in profile
+    axes = {axis for axis in profile if not axis.startswith(RANK_AXES)}  # fixed once loaded
+    return axes == {"items"} or "bands" in profile
 
 
 def use_of(profile: str) -> str:

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from pydantic import ConfigDict, Field, NonNegativeInt, PositiveInt
 
+from mmexport.runtime.bundle.adapters import AdapterSpec
 from mmexport.runtime.bundle.components import Component, FileName, Quality
 from mmexport.runtime.bundle.contract import BLOCK, Record, added_later
 from mmexport.runtime.bundle.preprocessing import Kind, LanguageTag, MediaSpecs, Positions
@@ -50,6 +51,8 @@ class Limits(Record):
     max_batch: PositiveInt
     max_image_tokens: PositiveInt | None  # None if the model takes no images
     max_draft_tokens: int = added_later(0)  # 0 if the head scores only a sequence's last token
+    max_adapters: int = added_later(0)  # that can be loaded together
+    max_adapter_rank: int = added_later(0)
 
 
 class SourceLimits(Record):
@@ -91,6 +94,7 @@ class Manifest(Record):
     decoders: tuple[Component, ...] = Field(max_length=2)
     # The checkpoint's multi-token-prediction head: a small decoder, with a KV cache of its own.
     drafter: Component | None = added_later(None)
+    adapters: AdapterSpec | None = added_later(None)  # if its graphs take them
     queries: Queries | None = None
     quality: Quality | None = None  # of a quantised bundle
     devices: tuple[NonNegativeInt, ...] = Field((0,), min_length=1)  # the default GPUs

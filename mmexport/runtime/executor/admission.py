@@ -8,7 +8,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from mmexport.runtime.errors import CancelledError, QueueFullError
@@ -24,6 +24,7 @@ class Ticket:
     issued_at: float
     waited: float = 0  # seconds spent queueing
     is_cancelled: bool = False
+    figures: dict[str, float] = field(default_factory=dict)  # for a server's log
 
     def wait_for_turn(self) -> None:
         self._admission.wait_for_turn(self)

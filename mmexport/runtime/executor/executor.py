@@ -11,6 +11,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from mmexport.runtime import heap
+from mmexport.runtime.adapters.loaded import Adapters
 from mmexport.runtime.backends.base import HOST, Backend
 from mmexport.runtime.backends.selection import Placement, SelectedBackends, place, select_backends
 from mmexport.runtime.bundle.contract import PREFILL
@@ -19,8 +20,9 @@ from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.executor import transcription
 from mmexport.runtime.executor.admission import Admission, Ticket
 from mmexport.runtime.executor.loop import Loop
+from mmexport.runtime.executor.new_request import new_request
 from mmexport.runtime.executor.prefix_cache import PrefixCache, block_keys
-from mmexport.runtime.executor.request import Request, new_request
+from mmexport.runtime.executor.request import Group, Request
 from mmexport.runtime.executor.scheduler import Scheduler
 from mmexport.runtime.executor.speculation import draft_tokens_for
 from mmexport.runtime.executor.tower_cache import MediaEncoder
@@ -30,6 +32,7 @@ from mmexport.runtime.inputs.messages import Turn
 from mmexport.runtime.inputs.prompt import Conversation, PromptBuilder, RawPrompt, media_and_prompt
 from mmexport.runtime.media.io import embeddings
 from mmexport.runtime.media.io.embeddings import Embedded
+from mmexport.runtime.media.processors.base import Precomputed
 from mmexport.runtime.media.processors.registry import Media, Processors, check_kinds
 from mmexport.runtime.options import UNCACHED, LoadOptions
 from mmexport.runtime.result import Answer
@@ -62,13 +65,16 @@ class Executor:
     ) -> None:
         self.manifest = manifest = bundle.manifest
         reader = placement.decoder[0] if placement.decoder else placement.tower[-1]
-        load_tower = partial(_load_tower, bundle, placement.tower, probes)
+        self._bundle, self._backends, self._probes = bundle, placement.decoder, probes
+        self.adapters = Adapters(manifest, {})
+        if options.adapters:
+            self.adapters = Adapters.read(manifest, options.adapters, self.tokenizer)
+        load_tower = partial(_load_tower, bundle, placement.tower, probes, self.adapters)
         self.tower = TowerRunner(manifest.tower, load_tower, reader)
         self.admission = Admission(manifest.limits.max_batch, options.max_queue)
         self.loop = Loop()
         heap.keep_images_whole()
         self._encoder = MediaEncoder(self.tower, self.loop, options.tower_cache, remote_tower)
-        self._bundle, self._backends, self._probes = bundle, placement.decoder, probes
         self._prefix_bytes, self._is_stepping = options.prefix_cache, False
         self.draft_tokens = draft_tokens_for(manifest, placement.decoder, options.draft_tokens)
         self._memories = {backend.memory for backend in (*placement.tower, *placement.decoder)}
@@ -119,12 +125,15 @@ class Executor:
     def decoder(self) -> DecoderRunner:
         self.manifest.require_text()
         runners = [
-            ComponentRunner(self._bundle, each, self._backends) for each in self.manifest.decoders
+            ComponentRunner(self._bundle, each, self._backends, self.adapters)
+            for each in self.manifest.decoders
         ]
         drafter, (first, *others) = None, runners
         if self.manifest.drafter and self.draft_tokens:
             last = self._backends[-1:]  # where the hidden states are
-            drafter = ComponentRunner(self._bundle, self.manifest.drafter, last, len(first.stages))
+            drafter = ComponentRunner(
+                self._bundle, self.manifest.drafter, last, first_stage=len(first.stages)
+            )
         decoder = DecoderRunner(self.manifest, first, next(iter(others), None), drafter)
         for runner in filter(None, (*runners, drafter) if self._probes else ()):
             _probe_on_gpu(runner, self._bundle, decoder.cache)
@@ -185,7 +194,15 @@ class Executor:
     ) -> Request:
         self._check_embeddings(conversation)
         parts = self.manifest, self.prompt_builder, self.vocabulary
-        return new_request(*parts, conversation, settings, template)
+        adapter = self.adapters.number_of(settings.adapter)
+        request = new_request(*parts, conversation, settings, template, adapter)
+        is_encoded = any(isinstance(item, Precomputed) for item in request.prompt.media)
+        if is_encoded and self.adapters.changes(adapter, self.manifest.tower):
+            raise MMExportError(
+                f"the adapter {settings.adapter} changes the tower, and these embeddings were made "
+                "without it: give the media itself"
+            )
+        return request
 
     def answer(
         self,
@@ -209,6 +226,8 @@ class Executor:
             if translate_to is not None:
                 raise MMExportError("a language to translate to needs audio, and no prompt")
             return self._single(self.request(conversation, settings, template), ticket)
+        if settings.n > 1 or settings.callable_tools:
+            raise MMExportError("a transcript is one answer, without tools: leave out n and tools")
         *earlier, last = conversation
         check_kinds(self.manifest.media, last.media)
         instruction = instruction_for(audio, translate_to)
@@ -247,7 +266,7 @@ class Executor:
     def _single(self, request: Request, ticket: Ticket | None) -> Answer:
         with closing(self.admission.admit(ticket)) as ticket:
             self._submit(request, ticket)
-            return (yield from request.stream())
+            return (yield from request.group.stream())
 
     def _transcript(
         self,
@@ -266,23 +285,27 @@ class Executor:
 
     def _submit(self, request: Request, ticket: Ticket) -> None:
         """Encodes a request's media and schedules the request, which `ticket` can cancel."""
-        request.on_end = ticket.hand_over(partial(self._cancel, request))
+        request.group.on_end = ticket.hand_over(partial(self._cancel, request.group))
         started = time.perf_counter()
         try:
             if self.scheduler.reuses_prefixes:
                 request.block_keys = block_keys(request.prompt)
             reused = self.loop.call(self.scheduler.add, request)
             unread = int((request.prompt.merge_index[:reused] >= 0).sum())
-            encoded = self._encoder.encode(request.prompt.media, ticket, unread)
+            adapter = request.prompt.adapter
+            adapter *= self.adapters.changes(
+                adapter, self.manifest.tower
+            )  # else it shares the base's
+            encoded = self._encoder.encode(request.prompt.media, ticket, unread, adapter)
         except BaseException:
-            self._cancel(request)
-            request.on_end()
+            self._cancel(request.group)
+            request.group.on_end()
             raise
         request.set_ready(encoded.rows, time.perf_counter() - started, encoded.tower_seconds)
         self.loop.post(self._wake)
 
-    def _cancel(self, request: Request) -> None:
-        request.is_cancelled = True
+    def _cancel(self, group: Group) -> None:
+        group.is_cancelled = True
         self.loop.post(self._wake)
 
     def _wake(self) -> None:
@@ -305,8 +328,10 @@ def _probe_on_gpu(runner: ComponentRunner, bundle: Bundle, cache: KVCache | None
         require_probe(runner, bundle, cache)
 
 
-def _load_tower(bundle: Bundle, backends: Sequence[Backend], probes: bool) -> ComponentRunner:
-    runner = ComponentRunner(bundle, bundle.manifest.tower, backends)
+def _load_tower(
+    bundle: Bundle, backends: Sequence[Backend], probes: bool, adapters: Adapters
+) -> ComponentRunner:
+    runner = ComponentRunner(bundle, bundle.manifest.tower, backends, adapters)
     if probes:
         _probe_on_gpu(runner, bundle)
     return runner

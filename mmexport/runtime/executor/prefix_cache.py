@@ -21,13 +21,19 @@ logger = logging.getLogger("mmexport")
 
 
 def block_keys(prompt: Prompt, known: Sequence[bytes] = ()) -> list[bytes]:
-    """A key for each whole block: the hash of its tokens, positions, media and the previous key."""
+    """A key for each whole block: the hash of its tokens, positions, media and the previous key.
+
+    The first follows the adapter's number, so that no adapter gets another's keys and values.
+    """
     keys, ends = list(known), np.cumsum([item.tokens for item in prompt.media])
     for start in range(len(keys) * BLOCK_TOKENS, len(prompt) - BLOCK_TOKENS + 1, BLOCK_TOKENS):
         rows = slice(start, start + BLOCK_TOKENS)
         index = prompt.merge_index[rows]
         content = np.vstack([prompt.token_ids[rows], index, prompt.positions[:, rows]])
-        digest = hashlib.sha256(b"".join(keys[-1:]) + content.astype(np.int64).tobytes())
+        digest = hashlib.sha256(
+            (keys[-1] if keys else str(prompt.adapter).encode())
+            + content.astype(np.int64).tobytes()
+        )
         for item in np.unique(np.searchsorted(ends, index[index >= 0], "right")):
             digest.update(prompt.media[item].digest)
         keys.append(digest.digest())

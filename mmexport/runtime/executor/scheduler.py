@@ -8,6 +8,7 @@ import numpy as np
 
 from mmexport.runtime.backends.base import Work
 from mmexport.runtime.enums import Scheme
+from mmexport.runtime.executor.beam_search import Beam, BeamSearch
 from mmexport.runtime.executor.prefix_cache import BLOCK_TOKENS, PrefixCache, block_keys
 from mmexport.runtime.executor.request import Request
 from mmexport.runtime.executor.speculation import Speculator
@@ -41,6 +42,7 @@ class Scheduler:
         self._waiting: dict[Request, list[bytes]] = {}  # with the prefix blocks held for each
         self._prefill: _Prefill | None = None
         self._running: list[Request] = []  # by slot
+        self._searches: list[BeamSearch] = []
 
     @property
     def slots_in_use(self) -> int:
@@ -98,18 +100,21 @@ class Scheduler:
         }
 
     def _start_next(self) -> _Prefill | None:
-        if len(self._running) < self._max_batch:
-            for request in self._waiting:
-                if request.is_ready:
-                    self._prefixes.let_go(self._waiting.pop(request))
-                    self._prefill = _Prefill(request, self._chunks(request))
-                    break
+        """None overtakes a request that waits for several slots."""
+        request = next((each for each in self._waiting if each.is_ready), None)
+        if request and len(self._running) + request.slots <= self._max_batch:
+            self._prefixes.let_go(self._waiting.pop(request))
+            self._prefill = _Prefill(request, self._chunks(request))
         return self._prefill
 
     def _chunks(self, request: Request) -> Generator[Prediction | None, None, None]:
+        if snapshot := request.snapshot:
+            request.snapshot = None
+            yield self._decoder.restore(snapshot)
+            return
         self._prefixes.restore(keys := self._reusable(request), slot=len(self._running))
         reused = len(keys) * BLOCK_TOKENS
-        penalty = request.settings.repetition_penalty
+        penalty = request.penalty
         yield from self._decoder.prefill_chunks(
             request.prompt, request.start(reused), penalty, reused, self._stops(request, reused)
         )
@@ -124,8 +129,36 @@ class Scheduler:
             self._speculator.advance(request, prediction)
             if prediction.finite:  # cache now, for requests that arrive while this one decodes
                 self._prefixes.keep(request.block_keys, len(self._running) - 1)
+            if request.followers and request.group.error is None:
+                self._branch(request, prediction)
         except Exception as error:
             request.fail(error)
+
+    def _branch(self, request: Request, prediction: Prediction) -> None:
+        """Starts a group's other requests from the prefill that has just ended."""
+        slot = len(self._running) - 1
+        if isinstance(request, Beam):
+            beams = [request, *(each for each in request.followers if isinstance(each, Beam))]
+            for beam in beams[1:]:
+                self._decoder.copy(len(self._running), slot)
+                self._running += request.take_followers(1)
+                beam.first_token_at = request.first_token_at
+            self._searches.append(search := BeamSearch(beams))
+            self._step_search(search)
+        else:  # they go first, each as a slot comes free
+            snapshot = self._decoder.snapshot(slot, prediction)
+            followers = request.take_followers(len(request.followers))
+            for each in followers:
+                each.snapshot = snapshot
+            self._waiting = {each: [] for each in followers} | self._waiting
+
+    def _step_search(self, search: BeamSearch) -> None:
+        first, slot_of = search.beams[0], self._running.index
+        try:
+            for beam, source in () if first.done else search.step():
+                self._decoder.copy(slot_of(beam), slot_of(source), start=len(first.prompt))
+        except Exception as error:
+            first.fail(error)
 
     def _decode(self) -> None:
         try:
@@ -134,8 +167,11 @@ class Scheduler:
             for request in self._running:
                 if not request.done:
                     request.fail(error)
+        for search in self._searches:
+            self._step_search(search)
 
     def _end_finished(self) -> None:
+        self._searches = [each for each in self._searches if not each.beams[0].done]
         for request in [each for each in self._waiting if each.done]:
             self._prefixes.let_go(self._waiting.pop(request))
             request.end()
@@ -152,14 +188,14 @@ class Scheduler:
         if last is not request:
             self._running[slot] = last
         try:
-            if request.error is None and self._keeps_answers:
+            if request.group.error is None and request.is_slot_its_answer and self._keeps_answers:
                 # A chat's next prompt will include this answer. The last token has no KV entry yet.
                 whole = request.prompt.continued(request.token_ids[:-1])
                 self._prefixes.keep(block_keys(whole, request.block_keys), slot)
         except Exception as error:
             request.fail(error)
         try:
-            self._decoder.release(slot, tainted=request.error is not None)
+            self._decoder.release(slot, tainted=request.group.error is not None)
         except Exception as error:  # the last slot's KV cache may not have moved into the gap
             last.fail(error)
         request.end()

@@ -29,7 +29,7 @@ class TowerResult:
 
 
 class TowerCache:
-    """An LRU cache of media embeddings, keyed by the media's digest."""
+    """An LRU cache of media embeddings, keyed by the media's digest and the adapter."""
 
     def __init__(self, nbytes: int) -> None:
         self._rows: LRUCache[bytes, Array] = LRUCache(nbytes, lambda rows: rows.nbytes)
@@ -71,27 +71,31 @@ class MediaEncoder:
         self._cache = TowerCache(cache_bytes)
         self._one_batch = threading.Lock()  # lets a decode step run between any two tower batches
 
-    def encode(self, media: Sequence[PlannedMedia], ticket: Ticket, unread: int = 0) -> TowerResult:
+    def encode(
+        self, media: Sequence[PlannedMedia], ticket: Ticket, unread: int = 0, adapter: int = 0
+    ) -> TowerResult:
         """Encodes the media, skipping items that lie within the first `unread` media tokens."""
         result = TowerResult()
-        encode_item = partial(self._from_cache_or_tower, ticket, result)
+        encode_item = partial(self._from_cache_or_tower, ticket, result, adapter)
         result.rows = self._tower.encode(media, unread, self._loop.call, encode_item)
         return result
 
     def _from_cache_or_tower(
-        self, ticket: Ticket, result: TowerResult, item: PlannedMedia, rows: Tensor
+        self, ticket: Ticket, result: TowerResult, adapter: int, item: PlannedMedia, rows: Tensor
     ) -> None:
         if not self._cache.takes(rows):
-            self._run(ticket, result, item, rows)
+            self._run(ticket, result, adapter, item, rows)
             return
-        with self._cache.claim(item.digest) as known:
+        with self._cache.claim(key := item.digest + str(adapter).encode()) as known:
             if known is None:
-                self._run(ticket, result, item, rows)
-                self._cache.put(item.digest, self._loop.call(rows.read))
+                self._run(ticket, result, adapter, item, rows)
+                self._cache.put(key, self._loop.call(rows.read))
             else:
                 self._loop.call(rows.fill, known)
 
-    def _run(self, ticket: Ticket, result: TowerResult, item: PlannedMedia, rows: Tensor) -> None:
+    def _run(
+        self, ticket: Ticket, result: TowerResult, adapter: int, item: PlannedMedia, rows: Tensor
+    ) -> None:
         def timed(run: Call, *arguments: object) -> Any:
             ticket.check()
             started = time.perf_counter()
@@ -111,4 +115,4 @@ class MediaEncoder:
         else:
             # On a CPU, batching is no faster, and would hold up every stream for the whole batch.
             is_on_cpu = self._loop.call(lambda: self._tower.runner.last_memory is HOST)
-            self._tower.encode_item(item, rows, 1 if is_on_cpu else None, timed)
+            self._tower.encode_item(item, rows, 1 if is_on_cpu else None, timed, adapter=adapter)

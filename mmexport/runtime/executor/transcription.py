@@ -118,7 +118,7 @@ def transcribe(upcoming: Iterator[Piece], submit: Callable[[Media], Request], ba
         piece, request = pending.popleft()
         if segments:
             gap = "\n" if piece.recording != segments[-1].recording else gap or " "
-        for delta in request.stream():
+        for delta in request.group.stream():
             if delta.text:
                 sent.append(separator(sent[-1], gap, delta.text) + delta.text)
                 delta, gap = delta._replace(text=sent[-1]), ""

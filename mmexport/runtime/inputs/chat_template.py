@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from tokenizers import Tokenizer
 
@@ -15,17 +16,20 @@ from mmexport.runtime.bundle.manifest import PromptSpec
 from mmexport.runtime.bundle.preprocessing import Kind
 from mmexport.runtime.errors import ContextLengthError, MMExportError
 from mmexport.runtime.inputs.messages import Turn
-from mmexport.runtime.inputs.rendering import NEW_TURN, RenderOptions, Template
+from mmexport.runtime.inputs.rendering import NEW_TURN, RenderOptions, Template, escaped
+from mmexport.runtime.inputs.tools import CallFormat, as_text, uses_tools
 from mmexport.runtime.media.processors.registry import kind_of
 
 # A Unicode noncharacter. Put inside users' text, it stops control tokens from matching; the
 # bundle's tokenizer then deletes it, so the text is tokenised as if it had never been there.
 BREAKER = "\ufdd0"
 _START = "\ufdd1"  # another, which shows where a template put a caller's string
+_CUT = "\ufdd2"  # another, at which text is tokenised in two parts, so no added token spans it
 # More than any context holds. Tokenising takes some hundred bytes of memory per character.
 MOST_CHARACTERS = 2_000_000
 _SLICE = 100_000
 DEFAULT_TEMPLATE = "default"  # transformers' name for it, which works whatever a bundle calls it
+TOOL_TEMPLATE = "tool_use"  # transformers takes this one, if there is one, for a chat with tools
 
 
 def load_tokenizer(path: Path) -> Tokenizer:
@@ -79,6 +83,7 @@ class ChatTemplate:
         controls = [token.content for token in added if token.special]
         controls += spec.placeholders.values()  # a video's need not be a token
         self._control = pattern_of(controls)
+        self._added = [token.content for token in added if not token.special]
         self._control_opener = pattern_of({token[0] for token in controls})
         self._unfinished = tuple({each[:n] for each in controls for n in range(1, len(each))})
         self._placeholder = pattern_of(spec.placeholders.values())
@@ -143,17 +148,46 @@ class ChatTemplate:
         numbers = itertools.count()
         text = self._placeholder.sub(lambda found: expand(next(numbers), found[0]), text)
         # Unlike `Tokenizer.encode`, this releases the GIL, so the executor's loop keeps running.
-        (encoded,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=not is_whole)
-        if not encoded.ids:
+        parts = text.split(_CUT) if is_whole else [text]
+        encoded = self._tokenizer.encode_batch_fast(parts, add_special_tokens=not is_whole)
+        if not (ids := [token_id for part in encoded for token_id in part.ids]):
             raise MMExportError("the prompt is empty")
-        return list(encoded.ids)
+        return ids
+
+    def call_format(self, turns: Sequence[Turn], name: str | None) -> CallFormat | None:
+        return self._chosen(turns, name, has_tools=True).call_format
+
+    def _chosen(self, turns: Sequence[Turn], name: str | None, has_tools: bool) -> Template:
+        has_video = any(kind_of(item) == "video" for turn in turns for item in turn.media)
+        if name is None and has_tools and TOOL_TEMPLATE in self._templates:
+            name = TOOL_TEMPLATE
+        return self._named(self._spec.video_template if has_video and name is None else name)
+
+    def _with_tools(
+        self, template: Template, turns: Sequence[Turn], options: RenderOptions
+    ) -> tuple[Sequence[Turn], RenderOptions]:
+        """Keeps the template's own tags, as around a result, from being typed by tools or users."""
+        if template.call_format is None:
+            return as_text(turns, options.required_tools), replace(options, tools=())
+        written = "\n".join(template.literals())
+        tags = pattern_of(each for each in self._added if each[0] == "<" and each in written)
+
+        def cut(value: Any) -> Any:
+            return escaped(value, lambda text: tags.sub(lambda t: f"<{_CUT}{t[0][1:]}", text))
+
+        def guarded(turn: Turn) -> Turn:
+            parts = tuple(cut(turn.parts)) if turn.role in ("tool", "user") else turn.parts
+            return replace(turn, parts=parts, fields=cut(turn.fields))
+
+        return [*map(guarded, turns)], replace(options, tools=cut(options.tools))
 
     def render(
         self, turns: Sequence[Turn], name: str | None = None, options: RenderOptions = NEW_TURN
     ) -> str:
         """The prompt's text, with a `BREAKER` in each control token that the caller wrote."""
-        has_video = any(kind_of(item) == "video" for turn in turns for item in turn.media)
-        template = self._named(self._spec.video_template if has_video and name is None else name)
+        template = self._chosen(turns, name, bool(options.tools))
+        if options.tools or uses_tools(turns):
+            turns, options = self._with_tools(template, turns, options)
         # Templates search, slice and compare their input, so it is changed as little as can be.
         text = template.render(turns, options, lambda each: self._control.sub(broken, each))
         # But they also join and edit it, which can put a control token together from pieces.
@@ -163,6 +197,7 @@ class ChatTemplate:
         with suppress(MMExportError):
             text = self._without_built_tokens(text, template, turns, options)
         # Python's lists and ASCII JSON spell the breaker out.
+        text = text.replace("<\\ufdd2", f"<{_CUT}")
         return re.sub(rf"({self._control_opener.pattern})\\ufdd0", rf"\1{BREAKER}", text)
 
     def _without_built_tokens(
@@ -197,8 +232,11 @@ class ChatTemplate:
 def _size_of(options: RenderOptions) -> int:
     """The characters in a request's variables. Only plain data may reach a template."""
     try:
-        text = json.dumps(options.variables, ensure_ascii=False) if options.variables else ""
+        given = [each for each in (options.variables, options.tools) if each]
+        text = json.dumps(given, ensure_ascii=False) if given else ""
         text.encode()
     except (TypeError, ValueError, RecursionError) as error:
-        raise MMExportError(f"chat_template_kwargs must hold JSON values: {error}") from error
+        raise MMExportError(
+            f"chat_template_kwargs and tools must hold JSON values: {error}"
+        ) from error
     return len(text)

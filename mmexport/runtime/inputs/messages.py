@@ -13,6 +13,7 @@ from pydantic import ValidationError
 
 from mmexport.runtime.bundle.preprocessing import KINDS, Kind
 from mmexport.runtime.errors import MMExportError, first_problem
+from mmexport.runtime.inputs.json_requests import listed, parse_object
 from mmexport.runtime.media.io.audio import load_audio
 from mmexport.runtime.media.io.embeddings import holds_embeddings, load_embeddings
 from mmexport.runtime.media.io.image import UnreadImage, open_images
@@ -32,7 +33,7 @@ _UNSUPPORTED = (
     *("nframes", "num_frames", "min_frames", "sample_fps", "video_start", "video_end"),
 )
 _URL = re.compile("data:|file:/|https?://")
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+_ROLES = {"developer": "system"} | {role: role for role in ("system", "user", "assistant", "tool")}
 _KINDS: dict[str, Kind] = {
     **{kind: kind for kind in KINDS},
     **{f"{kind}_url": kind for kind in KINDS},
@@ -82,20 +83,44 @@ def read_messages(
         turns[last] = turns[last][0], [*leading, *turns[last][1]], False
     reader.check_pixels()
     return [
-        Turn(role, tuple(map(_decoded, parts)), is_plain, _other_fields(message))
-        for (role, parts, is_plain), message in zip(turns, messages, strict=True)
+        Turn(role, tuple(map(_decoded, parts)), is_plain, _other_fields(messages[index], index))
+        for index, (role, parts, is_plain) in enumerate(turns)
     ]
 
 
-def _other_fields(message: Mapping[str, Any]) -> dict[str, Any]:
+def _other_fields(message: Mapping[str, Any], index: int) -> dict[str, Any]:
     """Those that hold JSON values, since only plain data may reach a template."""
     fields = {}
+    if _is_given(calls := message.get("tool_calls")):
+        fields["tool_calls"] = _read_calls(calls, f"messages[{index}].tool_calls")
     for name, value in message.items():
-        if name not in ("role", "content") and value is not None:
+        if name not in ("role", "content", "tool_calls") and value is not None:
             with suppress(TypeError, ValueError, RecursionError):
-                _read_text(json.dumps(value, ensure_ascii=False), f"a message's {name!s:.40}")
+                read_text(json.dumps(value, ensure_ascii=False), f"a message's {name!s:.40}")
                 fields[name] = value
     return fields
+
+
+def _read_calls(calls: object, where: str) -> list[dict[str, Any]]:
+    """Calls as templates take them, whose arguments are an object and not its text."""
+    read = []
+    for index, call in enumerate(listed(calls)):
+        match call:
+            case {"function": {"name": str(name), **function}, **others}:
+                arguments = function.get("arguments") or {}
+            case _:
+                raise MMExportError(
+                    f"{where}[{index}] needs a function, with its name and arguments"
+                )
+        try:
+            text = arguments if isinstance(arguments, str) else json.dumps(arguments)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise MMExportError(f"{where}[{index}] must hold JSON values: {error}") from error
+        arguments = parse_object(text, f"{where}[{index}].function.arguments")
+        function = {"name": read_text(name, where), "arguments": arguments}
+        identity = read_text(str(others.get("id", "")), where)
+        read.append({"id": identity, "type": "function", "function": function})
+    return read
 
 
 def read_parts(parts: Mapping[str, object], origin: Origin = None) -> list[str | Media]:
@@ -146,9 +171,13 @@ def _read_turn(message: object, where: str, reader: _PartReader) -> tuple[str, l
         raise MMExportError(f"{where} must be a dict with a role and content")
     role, content = message.get("role"), message.get("content")
     if not isinstance(role, str) or role not in _ROLES:
-        raise MMExportError(f"{where} has role {role!r}: use system, user or assistant")
-    if _is_given(message.get("tool_calls")) or _is_given(message.get("function_call")):
-        raise MMExportError(f"{where} has a tool call, which is not supported: write it as text")
+        raise MMExportError(f"{where} has role {role!r}: use system, user, assistant or tool")
+    if _is_given(message.get("function_call")):
+        raise MMExportError(f"{where} has a function_call, which is outdated: use tool_calls")
+    if _is_given(message.get("tool_calls")):
+        if role != "assistant":
+            raise MMExportError(f"{where} has tool_calls, which only the assistant makes")
+        content = content or ""
     for kind in KINDS if role != "assistant" else ():  # OpenAI's answers may have an audio id
         if _is_given(message.get(kind)) or _is_given(message.get(f"{kind}s")):
             raise MMExportError(
@@ -156,7 +185,7 @@ def _read_turn(message: object, where: str, reader: _PartReader) -> tuple[str, l
                 f'[{{"{kind}": ...}}, {{"text": ...}}]'
             )
     if isinstance(content, str):
-        return _ROLES[role], [_read_text(content, where)], True
+        return _ROLES[role], [read_text(content, where)], True
     if not isinstance(content, list | tuple) or not content:
         raise MMExportError(f"{where} needs content: a string or a non-empty list of parts")
     parts = {f"{where}.content[{index}]": part for index, part in enumerate(content)}
@@ -172,7 +201,7 @@ def _open_part(part: object, where: str, origin: Origin) -> Iterable[_Opened]:
         raise MMExportError(f"{where} has both text and {given[1]}: give each a part of its own")
     name = part.get("type") or next((k for k in (*given, "text", *_KINDS) if k in part), None)
     if name == "text":
-        return [_read_text(part.get("text"), where)]
+        return [read_text(part.get("text"), where)]
     if not isinstance(name, str) or name not in _KINDS:
         raise MMExportError(f"{where} has type {name!r}: use text, image, video or audio")
     kind = _KINDS[name]
@@ -247,7 +276,7 @@ def _source_in(part: Mapping[str, Any], kind: Kind, where: str) -> object:
     return source
 
 
-def _read_text(text: object, where: str) -> str:
+def read_text(text: object, where: str) -> str:
     if not isinstance(text, str):
         raise MMExportError(f'{where} needs a string under "text"')
     try:

@@ -25,6 +25,7 @@ class Prompt:
     merge_index: Array  # [tokens]: a row of the media embeddings, TEXT_ROW, or a query's code
     positions: Array  # [axes, tokens]
     media: Sequence[PlannedMedia]
+    adapter: int = 0  # its number, or 0 for none
 
     def __len__(self) -> int:
         return len(self.token_ids)
@@ -37,6 +38,7 @@ class Prompt:
             np.append(self.merge_index, np.full(len(token_ids), TEXT_ROW)),
             np.hstack([self.positions, np.tile(steps, (len(self.positions), 1))]),
             self.media,
+            self.adapter,
         )
 
 
@@ -65,7 +67,7 @@ class PromptBuilder:
         by_kind = self._processors.by_kind
         wrappers = {placeholders[kind]: each.wrapper for kind, each in by_kind.items()}
         context = manifest.limits.max_context
-        self._template = ChatTemplate(manifest.prompt, tokenizer, context, wrappers)
+        self.template = ChatTemplate(manifest.prompt, tokenizer, context, wrappers)
         self._row_tokens = {k: placeholders[each.rows_as or k] for k, each in by_kind.items()}
         markers = [token for each in by_kind.values() for token in each.markers]
         ids = {token.content: id_ for id_, token in tokenizer.get_added_tokens_decoder().items()}
@@ -96,9 +98,9 @@ class PromptBuilder:
             return processors[item.kind].prompt_text(item, self._row_tokens[item.kind])
 
         if isinstance(conversation, RawPrompt):
-            ids = self._template.encode_raw(conversation.text, expand)
+            ids = self.template.encode_raw(conversation.text, expand)
         else:
-            ids = self._template.encode(conversation, expand, template, options)
+            ids = self.template.encode(conversation, expand, template, options)
         token_ids = np.array(ids + self._query_ids, np.int32)
         self._check_length(len(token_ids), media)
         is_media = np.isin(token_ids, self._media_ids)
@@ -113,7 +115,7 @@ class PromptBuilder:
 
     def _placed(self, raw: RawPrompt) -> list[Media]:
         check_kinds(self._manifest.media, raw.media)
-        kinds = self._template.kinds_in(raw.text)
+        kinds = self.template.kinds_in(raw.text)
         given = {kind: [each for each in raw.media if kind_of(each) == kind] for kind in KINDS}
         for kind, token in self._manifest.prompt.placeholders.items():
             if kinds.count(kind) != len(given[kind]):

@@ -18,6 +18,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from mmexport.runtime.bundle.manifest import PromptSpec
 from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.inputs.messages import Turn
+from mmexport.runtime.inputs.tools import CallFormat, Tool, call_format
 from mmexport.runtime.media.processors.registry import kind_of
 
 Message = dict[str, Any]
@@ -35,6 +36,8 @@ class RenderOptions:
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     answer_start: str = ""  # follows the rendered chat
+    tools: Sequence[Tool] = ()
+    required_tools: Sequence[Tool] = ()  # those of which the answer must call one
 
 
 NEW_TURN = RenderOptions()
@@ -104,6 +107,14 @@ class Template:
             ]
         return []
 
+    @cached_property
+    def call_format(self) -> CallFormat | None:
+        """How it writes tool calls, or None if it has no tools."""
+        question = Turn("user", ("?",), True)
+        return call_format(
+            lambda turn, tools: self.render([question, turn], RenderOptions({}, False, tools=tools))
+        )
+
     def takes_strings(self) -> bool:
         """Whether a user's content may be a string. Raises if the template does not compile."""
         _ = self._compiled
@@ -119,7 +130,8 @@ class Template:
         messages = [self._message(turn, escape) for turn in turns]
         if options.continue_final_message:
             _mark_end(messages[-1])
-        variables = _escaped(options.variables, escape)
+        tools = {"tools": options.tools} if options.tools else {}
+        variables = escaped({**options.variables, **tools}, escape)
         text = self._run(messages, variables, options.add_generation_prompt)
         return _up_to_mark(text) if options.continue_final_message else text
 
@@ -144,7 +156,7 @@ class Template:
         else:
             texts = [escape(part) for part in turn.parts if isinstance(part, str)]
             content = _content(texts, self._form(turn.role, turn.is_plain))
-        fields = _escaped(turn.fields, escape)
+        fields = escaped(turn.fields, escape)
         if reasoning := [fields[name] for name in _REASONING_FIELDS if name in fields]:
             fields = {"thinking": reasoning[0], **fields, "reasoning_content": reasoning[0]}
         return {"role": turn.role, "content": content, **fields}
@@ -184,11 +196,11 @@ def _content(texts: Sequence[str], form: Form) -> object:
     return [{"type": "text", "text": t} for t in (texts if form == "parts" else ["".join(texts)])]
 
 
-def _escaped(value: Any, escape: Callable[[str], str]) -> Any:
+def escaped(value: Any, escape: Callable[[str], str]) -> Any:
     if isinstance(value, Mapping):
-        return {_escaped(key, escape): _escaped(each, escape) for key, each in value.items()}
+        return {escaped(key, escape): escaped(each, escape) for key, each in value.items()}
     if isinstance(value, list | tuple):
-        return [_escaped(each, escape) for each in value]
+        return [escaped(each, escape) for each in value]
     return escape(value) if isinstance(value, str) else value
 
 

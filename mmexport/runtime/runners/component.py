@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import ArrayLike
 
+from mmexport.runtime.adapters.loaded import Adapters
 from mmexport.runtime.backends.base import Backend, ExecutionContext, LoadedStage, Memory, Tensor
 from mmexport.runtime.bundle.components import Component, Port, Stage, largest_shape, use_of
 from mmexport.runtime.bundle.contract import FORM, FORM_SIZES, NEW_ROWS, NEW_STATE
@@ -43,19 +44,20 @@ class Binding:
     def __init__(self, runner: "ComponentRunner", profile: str, captured: bool = False) -> None:
         self._stages = stages = runner.stages
         self._buffers, self._first_stage = runner.buffers, runner.first_stage
-        self._form = {FORM: FORM_SIZES.get(use_of(profile), 1)}
+        self._sizes = {FORM: FORM_SIZES.get(use_of(profile), 1), **runner.adapters.sizes}
+        self._constants = runner.adapter_weights
         self._contexts = [loaded.session.open(profile, captured) for loaded in stages]
 
     def bind(
         self, sizes: Mapping[str, int], given: Mapping[str, Tensor], slots: Slots | None = None
     ) -> None:
         """Bind every port to its tensor in `given` or `slots`, or else to a shared buffer."""
-        self.tensors = dict(given)  # each on the first device that uses it
+        self.tensors = {**self._constants, **given}  # each on the first device that uses it
         self.segments: list[DeviceSegment] = []
         self._slots = slots
         self._new_rows: list[tuple[int, Tensor]] = []
         self._new_states: list[tuple[Tensor, Tensor]] = []  # (old, new)
-        sizes = {**sizes, **self._form}
+        sizes = {**sizes, **self._sizes}
         for index, loaded in enumerate(self._stages):
             if not self.segments or self.segments[-1].backend is not loaded.backend:
                 self.segments.append(DeviceSegment(loaded.backend))
@@ -145,6 +147,7 @@ class ComponentRunner:
         bundle: Bundle,
         component: Component,
         backends: Sequence[Backend],
+        adapters: Adapters | None = None,
         first_stage: int = 0,
     ) -> None:
         """Load the stages. `backends` has one backend per stage, or one for all.
@@ -162,7 +165,22 @@ class ComponentRunner:
         self.profiles = component.profiles_of(stages[0])
         self.last_memory = each[-1].memory
         self.buffers: Buffers = partial(_buffer, component, {})
+        self.adapters = (adapters or Adapters(bundle.manifest, {})).inputs_of(component)
+        self.adapter_weights = {
+            name: self._stored(name, each) for name, each in self.adapters.weights()
+        }
         self._shared: dict[str, Binding] = {}
+
+    def _stored(self, name: str, values: Array) -> Tensor:
+        """A constant input, on the device of the stage that reads it."""
+        backend = next(
+            each.backend
+            for each in self.stages
+            if any(port.name == name for port in each.stage.inputs)
+        )
+        tensor = backend.memory.allocate(values.shape, backend.dtype_of(self.ports[name]))
+        tensor.fill(values)
+        return tensor
 
     @property
     def dtype(self) -> np.dtype[Any]:

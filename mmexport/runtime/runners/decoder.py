@@ -1,8 +1,9 @@
 """Runs the decoder over its KV cache: prefill for one sequence, then decode or verify a batch."""
 
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise, product
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,10 +15,11 @@ from mmexport.runtime.errors import non_finite_error
 from mmexport.runtime.inputs.prompt import Prompt
 from mmexport.runtime.runners.component import Binding, ComponentRunner
 from mmexport.runtime.runners.drafter import DrafterRunner
-from mmexport.runtime.runners.kv_cache import CacheLocation
+from mmexport.runtime.runners.kv_cache import CacheLocation, KVCache
 from mmexport.runtime.runners.prediction import Prediction, predictions_of
 from mmexport.runtime.runners.prefill import expert_runs, run_chunks
 from mmexport.runtime.runners.step import RESULTS, Rows, Steps
+from mmexport.runtime.utils import Array
 
 WIDTH_MULTIPLE = 4  # of the tokens that a GPU's pass adds to each sequence, to keep its shapes few
 
@@ -27,15 +29,28 @@ class _Slot:
     length: int
     next_position: int
     penalty: float
+    adapter: int
     seen: set[int]  # the tokens that have the penalty
     # Accepted tokens that a recurrent state lacks, since it went back to before a rejected draft.
     # The next pass takes them again, and `length` does not count them.
     pending: list[int] = field(default_factory=list)
     has_nan: bool = False  # perhaps, in the drafter's keys and values
 
+    def copied(self) -> "_Slot":
+        return replace(self, seen=set(self.seen), pending=[*self.pending])
+
     def grow(self, count: int) -> None:
         self.length += count
         self.next_position += count
+
+
+class Snapshot(NamedTuple):
+    """A sequence at the end of its prefill, for more answers to start from."""
+
+    slot: _Slot
+    cache: KVCache
+    penalties: Array
+    prediction: Prediction
 
 
 class DecoderRunner:
@@ -83,7 +98,7 @@ class DecoderRunner:
             widths = {self.padded_width(n + 1, most) for n in range(most)}
             for length, width in product(self.cache.lengths(), sorted(widths)):
                 lengths = [max(length + 1 - width, 0)] * batch
-                rows = Rows(width, [[0]] * batch, lengths, lengths)
+                rows = Rows(width, [[0]] * batch, lengths, lengths, [0] * batch)
                 self._steps.run(rows)
                 if self.drafter:
                     self.drafter.prepare(rows)
@@ -147,7 +162,9 @@ class DecoderRunner:
         self.last_binding = self.runner.binding(PREFILL)
         self._penalties[free].fill(tensors["penalties"])
         seen = set(prompt.token_ids.tolist() if penalty != 1 else ())
-        self._slots.append(_Slot(len(prompt), int(prompt.positions.max()) + 1, penalty, seen))
+        self._slots.append(
+            _Slot(len(prompt), int(prompt.positions.max()) + 1, penalty, prompt.adapter, seen)
+        )
         yield predictions_of(results, tensors["logits"])[0]
 
     def can_start_at(self, prompt: Prompt, row: int) -> bool:
@@ -228,6 +245,30 @@ class DecoderRunner:
                 slot.has_nan |= not guess.finite
             yield guesses
 
+    def copy(self, slot: int, source: int, start: int = 0) -> None:
+        """Make `slot`, which may be the next free one, a copy of `source` from position `start`."""
+        own = self._slots[source].copied()
+        self.cache.fill(slot, start, CacheLocation(self.cache, source, start), own.length - start)
+        self.cache.states.fill(slot, self.cache.states, source)
+        self._penalties[slot].fill(self._penalties[source])
+        self._slots[slot : slot + 1] = [own]
+
+    def snapshot(self, slot: int, prediction: Prediction) -> Snapshot:
+        own = self._slots[slot].copied()
+        cache = self.cache.like(1, own.length)
+        cache.fill(0, 0, CacheLocation(self.cache, slot), own.length)
+        cache.states.fill(0, self.cache.states, slot)
+        return Snapshot(own, cache, self._penalties[slot].read(), prediction.detached())
+
+    def restore(self, snapshot: Snapshot) -> Prediction:
+        """Put a snapshot's sequence into the next free slot."""
+        slot = len(self._slots)
+        self.cache.fill(slot, 0, CacheLocation(snapshot.cache, 0), snapshot.slot.length)
+        self.cache.states.fill(slot, snapshot.cache.states)
+        self._penalties[slot].fill(snapshot.penalties)
+        self._slots.append(snapshot.slot.copied())
+        return snapshot.prediction
+
     def release(self, slot: int, tainted: bool = False) -> None:
         """Free a slot; the last one moves into the gap. `tainted` means it may hold NaNs."""
         tainted |= self._slots[slot].has_nan
@@ -285,6 +326,12 @@ class DecoderRunner:
             self._penalise(index, run[:1])
             token_ids.append([*slot.pending, *run][:width])
         spare, positions = len(lengths) - len(runs), [slot.next_position for slot in self._slots]
-        self._rows = Rows(width, token_ids + [[0]] * spare, lengths, positions + [0] * spare)
+        self._rows = Rows(
+            width,
+            token_ids + [[0]] * spare,
+            lengths,
+            positions + [0] * spare,
+            [slot.adapter for slot in self._slots] + [0] * spare,
+        )
         self.last_binding, predictions = self._steps.run(self._rows)
         return predictions

@@ -72,7 +72,9 @@ class DrafterRunner:
             binding, guesses = self._steps.run(rows, [*map(len, rows.token_ids)], sources)
             yield guesses[:count]
             added = [*map(len, shifted), *[0] * len(padding)]
-            lengths, positions = (np.add(each, added).tolist() for each in rows[-2:])
+            lengths, positions = (
+                np.add(each, added).tolist() for each in (rows.lengths, rows.positions)
+            )
             if max(lengths) >= self._max_context or not all(
                 each.finite for each in guesses[:count]
             ):

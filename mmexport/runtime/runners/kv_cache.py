@@ -132,7 +132,7 @@ class KVCache:
 
     def fill(self, slot: int, row: int, source: "CacheLocation", length: int) -> None:
         """Copy `length` tokens' keys and values from `source` into `slot`, at position `row`."""
-        for index, ours in self._stages.items():
+        for index, ours in self._stages.items() if length else ():
             ours.fill(
                 slot, row, source.cache._stages[index].offset(source.slot, source.row), length
             )

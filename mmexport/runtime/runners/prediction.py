@@ -1,7 +1,7 @@
 """The decoder's scores for one next token."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -24,6 +24,10 @@ class Prediction:
         """Fetch the whole vocabulary's logits. Call this before the decoder runs again."""
         row = self._logits[self._row]
         return row.read() if isinstance(row, Tensor) else np.array(row)
+
+    def detached(self) -> "Prediction":
+        """A copy that outlasts the decoder's next run."""
+        return replace(self, _logits=self.logits()[None], _row=0)
 
     def penalising(self, token_ids: Collection[int], penalty: float) -> "Prediction":
         """The scores with the repetition penalty on more tokens, computed as the graph does it."""

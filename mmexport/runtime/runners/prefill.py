@@ -59,7 +59,7 @@ def run_chunks(
         slots = cache.prefilling(index, inputs["past_lengths"].item(), sizes["sequence"])
         binding = runner.binding(runner.profile_for(PREFILL, sequence=sizes["sequence"]))
         binding.bind(sizes, given, slots)
-        own = {**inputs, **constants}
+        own = {**inputs, **constants, **runner.adapters.masks([prompt.adapter])}
         yield binding.run({name: own[name] for name in own if name in runner.ports})
 
 

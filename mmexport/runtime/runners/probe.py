@@ -11,7 +11,9 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file, save
 
 from mmexport.runtime import __version__
+from mmexport.runtime.adapters.loaded import NO_ADAPTER
 from mmexport.runtime.backends.base import HOST, Backend
+from mmexport.runtime.bundle.adapters import ADAPTER_PORTS, MASK_PORTS
 from mmexport.runtime.bundle.components import Component, use_of
 from mmexport.runtime.bundle.contract import DECODE, PREFILL, ROUTING_MARGIN, TOKEN_MASK, VERIFY
 from mmexport.runtime.bundle.folder import Bundle
@@ -95,8 +97,10 @@ def run_probe(
     decoded = -1  # the sequence's length after the last call, if that was a decode step
     for call in calls:
         inputs = {
-            port.name: call.arrays[port.name] for port in component.inputs if not port.is_in_slot
-        }
+            port.name: call.arrays[port.name]
+            for port in component.inputs
+            if not port.is_in_slot and not port.name.startswith((ADAPTER_PORTS, MASK_PORTS))
+        } | runner.adapters.masks([NO_ADAPTER])
         sizes = call.axes | axis_sizes(runner.ports, inputs)
         past = inputs["past_lengths"].item() if cache else 0
         if cache and not past:

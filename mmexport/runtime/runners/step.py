@@ -114,6 +114,7 @@ class Rows(NamedTuple):
     token_ids: Sequence[Sequence[int]]
     lengths: list[int]  # of each slot so far
     positions: list[int]  # of each slot's first new token
+    adapters: list[int]
 
 
 class Steps:
@@ -143,6 +144,8 @@ class Steps:
         inputs["angles"][:] = self._angles.of_text(positions).reshape(batch, width, -1)
         if TOKEN_MASK in inputs:
             inputs[TOKEN_MASK][:] = np.arange(width) < [[len(ids)] for ids in rows.token_ids]
+        for name, mask in self._runner.adapters.masks(rows.adapters).items():
+            inputs[name][:] = mask
         if scored:
             inputs[SCORED_ROWS][:] = last_rows(scored, width)[SCORED_ROWS]
         for slot, states in enumerate(sources):
@@ -161,7 +164,7 @@ class Steps:
                 runner.profile_for(use, batch=batch, window=window),
                 {"batch": batch, "sequence": rows.width, "scored": scored},
                 self._cache.decoding(batch, longest, rows.width),
-                filter(runner.ports.__contains__, _INPUTS),
+                [*filter(runner.ports.__contains__, _INPUTS), *runner.adapters.masks([0])],
                 {"penalties": self._penalties.rows(0, batch)},
             )
         # On the CPU all steps share their inputs' memory, with each other and with prefill.

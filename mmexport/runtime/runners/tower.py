@@ -84,11 +84,12 @@ class TowerRunner:
         batch: int | None = None,
         call: Call = _call_here,
         require_finite: bool = True,
+        adapter: int = 0,
     ) -> None:
         """Fill `rows` with one item's embeddings, running `batch` tiles or windows at a time."""
         done = 0
         for inputs in item.tower_batches(batch or self.max_items):
-            done = call(self.run, item, inputs, rows, done, require_finite)
+            done = call(self.run, item, inputs, rows, done, require_finite, adapter)
 
     def new_rows(self, media: Sequence[PlannedMedia]) -> Tensor:
         shape = (sum(item.tokens for item in media), int(self._output.shape[-1]))
@@ -111,18 +112,19 @@ class TowerRunner:
         rows: Tensor,
         done: int,
         require_finite: bool,
+        adapter: int,
     ) -> int:
         """Encode one batch into `rows`, after the first `done`. Returns the new count done."""
         runner = self.runner
         binding, sizes = runner.binding(ENCODE), item.axes | axis_sizes(runner.ports, inputs)
         binding.bind(sizes, {})
-        tensors = binding.run(inputs)
+        tensors = binding.run({**inputs, **runner.adapters.masks([adapter])})
         kept = rows.rows(done, min(sizes["items"] * item.item_tokens, item.tokens - done))
         # Copied, not bound: an offset into `rows` need not have TensorRT's alignment.
         kept.fill(tensors["media_rows"].front(kept.shape))
         if require_finite and not tensors["finite"].read().all():
             raise non_finite_error(runner.component.name)
-        for tensor in tensors.values():
-            if tensor.nbytes >= LARGE_BYTES:
+        for name, tensor in tensors.items():
+            if tensor.nbytes >= LARGE_BYTES and name not in runner.adapter_weights:
                 tensor.memory.discard(tensor)
         return done + kept.shape[0]

@@ -1,6 +1,6 @@
 """Turns tokens into text as they arrive, in whole characters and cut at stop strings."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
@@ -15,8 +15,10 @@ class Detokenizer:
         stop: Sequence[str],
         skip: bool = True,
         preamble: Preamble | None = None,
+        kept: Collection[int] = (),
     ) -> None:
-        """`skip` leaves the control tokens out. Stop strings apply after the preamble."""
+        """`skip` leaves out control tokens but those `kept`. Stop strings follow the preamble."""
+        self._kept = kept
         self.preamble, self._reasoning = preamble or Preamble(), ""
         self._tokenizer, self._skip = tokenizer, skip
         self._stop = stop
@@ -53,10 +55,11 @@ class Detokenizer:
         return text
 
     def _spelled(self, token_id: int) -> list[int]:
-        """The token, or ordinary ones for an added token whose é the decoder takes for a byte."""
+        """The token, or ordinary ones for one that the decoder would skip, or misread its é."""
         tokenizer, text = self._tokenizer, self._tokenizer.id_to_token(token_id) or ""
         is_added = tokenizer.model.id_to_token(token_id) is None
-        if not is_added or tokenizer.decode([token_id], self._skip) in (text, ""):
+        is_right = not is_added or tokenizer.decode([token_id], self._skip) in (text, "")
+        if is_right and token_id not in self._kept:
             return [token_id]
         pieces = tokenizer.pre_tokenizer.pre_tokenize_str(text) if tokenizer.pre_tokenizer else []
         spelled = [token.id for piece, _ in pieces for token in tokenizer.model.tokenize(piece)]

@@ -91,6 +91,9 @@ class Drafts:
             if not is_hit:
                 guesses.clear()
 
+    def give_up(self) -> None:
+        self.drafter_rate = HitRate(0)
+
     def forget_guesses(self) -> None:
         self._guessed.clear()
 

@@ -1,4 +1,4 @@
-"""Chooses the next token: penalties and a schema apply first, then temperature, top-k and top-p."""
+"""Chooses the next token: penalties and a grammar, then temperature, top-k, top-p and min-p."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -8,9 +8,10 @@ from typing import Protocol
 
 import numpy as np
 
-from mmexport.runtime.bundle.manifest import SamplingDefaults
 from mmexport.runtime.errors import MMExportError
+from mmexport.runtime.inputs.tools import CallFormat
 from mmexport.runtime.runners.prediction import Prediction
+from mmexport.runtime.sampling.grammars import grammar_of
 from mmexport.runtime.sampling.params import SamplingParams
 from mmexport.runtime.sampling.vocabulary import Vocabulary
 from mmexport.runtime.utils import Array
@@ -42,7 +43,7 @@ class _Adjusted:
         return logits if self._allowed is None else np.where(self._allowed, logits, -np.inf)
 
 
-def distribution(scores: Scores, sampling: SamplingDefaults) -> tuple[Array, Array]:
+def distribution(scores: Scores, sampling: SamplingParams) -> tuple[Array, Array]:
     """The tokens that may be drawn, likeliest first, and the running sum of their weights."""
     top_k = sampling.top_k
     if 0 < top_k <= len(scores.top_ids):
@@ -55,25 +56,40 @@ def distribution(scores: Scores, sampling: SamplingDefaults) -> tuple[Array, Arr
         ids = ids[np.argsort(-logits[ids])]
         logits = logits[ids]
     gaps = np.subtract(logits, logits[0], dtype=np.float64)
-    cumulative = np.exp(gaps / max(sampling.temperature, _LEAST_TEMPERATURE)).cumsum()
-    kept = cumulative.searchsorted(sampling.top_p * cumulative[-1]) + 1
+    weights = np.exp(gaps / max(sampling.temperature, _LEAST_TEMPERATURE))
+    cumulative = weights.cumsum()
+    kept = int(cumulative.searchsorted(sampling.top_p * cumulative[-1])) + 1
+    if sampling.min_p:
+        kept = min(kept, int((weights >= sampling.min_p).sum()))
     return ids[:kept], cumulative[:kept]
 
 
 class Sampler:
     """One request's sampler. Its own generator keeps a seeded answer independent of others."""
 
-    def __init__(self, settings: SamplingParams, vocabulary: Vocabulary, begun: str = "") -> None:
+    def __init__(
+        self,
+        settings: SamplingParams,
+        vocabulary: Vocabulary,
+        begun: str = "",
+        form: CallFormat | None = None,
+        choice: int = 0,
+    ) -> None:
+        """`form` is that of tool calls, if any may be made. `choice` numbers the `n` answers."""
         self._settings, self._size = settings, vocabulary.size
-        self._generator = np.random.default_rng(settings.seed)
+        seeds = np.random.SeedSequence(settings.seed, spawn_key=[choice] if choice else [])
+        self._generator = np.random.default_rng(seeds)
         self._offsets = defaultdict(float, settings.logit_bias or {})
         self._seen: set[int] = set()
         if (last := max(self._offsets, default=0)) >= vocabulary.size:
             raise MMExportError(
                 f"logit_bias has token {last}, and the last is {vocabulary.size - 1}"
             )
-        schema = settings.json_schema
-        self.grammar = None if schema is None else vocabulary.grammar(schema, begun)
+        self.grammar = None
+        if grammar := grammar_of(settings, form, vocabulary.controls):
+            what = "JSON schema" if settings.regex is None else "regular expression"
+            begun = begun if settings.json_schema is not None and not settings.must_call else ""
+            self.grammar = vocabulary.grammar(grammar, what, begun)
         if settings.logprobs is not None:
             _ = vocabulary.tokens  # slow the first time, so keep it off the loop's thread
 

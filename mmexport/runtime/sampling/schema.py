@@ -30,8 +30,8 @@ class SchemaError(MMExportError):
     """An unusable JSON schema. It is the request's fault, even if found only while decoding."""
 
     @classmethod
-    def because(cls, reason: object) -> "SchemaError":
-        return cls(f"the JSON schema cannot be used: {reason!s:.300}")
+    def because(cls, reason: object, what: str = "JSON schema") -> "SchemaError":
+        return cls(f"the {what} cannot be used: {reason!s:.300}")
 
 
 def schema_in(json_schema: object, guided_json: object, response_format: object) -> object:
@@ -72,12 +72,45 @@ def unwrapped(schema: Any) -> Any:
     return schema
 
 
+def branches_of(schema: object, root: Mapping[str, Any], depth: int = 8) -> list[dict[str, Any]]:
+    """A value's alternatives, each with one type if it states any, and with `$ref` looked up."""
+    if not isinstance(schema, Mapping) or not depth:
+        return [{}]
+    for key in ("$ref", "anyOf", "oneOf"):
+        if key in schema:
+            rest = {name: each for name, each in schema.items() if name != key}
+            inner = [_pointed_at(root, str(schema[key]))] if key == "$ref" else listed(schema[key])
+            if len(inner) > 1 and depth < 6:  # nested unions multiply
+                break
+            return [rest | each for one in inner for each in branches_of(one, root, depth - 1)]
+    kinds = [kind for kind in listed(schema.get("type")) if isinstance(kind, str)]
+    fixed = [schema["const"]] if "const" in schema else listed(schema.get("enum"))
+    if not kinds and fixed and all(isinstance(each, str) for each in fixed):
+        kinds = ["string"]
+    return [{**schema, "type": kind} for kind in kinds] or [dict(schema)]
+
+
+def _pointed_at(root: Mapping[str, Any], pointer: str) -> object:
+    schema: object = root
+    for step in unquote(pointer).split("/")[1:]:
+        name = step.replace("~1", "/").replace("~0", "~")
+        schema = schema.get(name) if isinstance(schema, Mapping) else None
+    return schema
+
+
 def check_limits(schema: Mapping[str, Any]) -> None:
     try:
         _check_text(schema)
         _Measure(schema).of(schema)
     except RecursionError:
         raise SchemaError.because("it is nested too deeply") from None
+
+
+def check_limits_together(schemas: Sequence[Mapping[str, Any]]) -> None:
+    """For the parameters of a request's tools, which are compiled into one grammar."""
+    check_limits({"prefixItems": [{"$defs": {"own": each}} for each in schemas]})
+    for each in schemas:
+        check_limits(each)
 
 
 def _check(count: int, most: int, what: str) -> None:
@@ -178,11 +211,8 @@ class _Measure:
         if not isinstance(schema, Mapping) or schema.keys() - _ANNOTATIONS != {"$ref"}:
             return schema
         if (pointer := str(schema["$ref"])) not in self._definitions:
-            self._definitions[pointer], schema = None, self._root  # None ends a circle
-            for step in unquote(pointer).split("/")[1:]:
-                name = step.replace("~1", "/").replace("~0", "~")
-                schema = schema.get(name) if isinstance(schema, Mapping) else None
-            self._definitions[pointer] = self._resolved(schema)
+            self._definitions[pointer] = None  # which ends a circle
+            self._definitions[pointer] = self._resolved(_pointed_at(self._root, pointer))
         return self._definitions[pointer]
 
 

@@ -1,11 +1,9 @@
-"""Tokens' bytes and log probabilities, and which tokens a JSON schema allows next."""
+"""Tokens' bytes and log probabilities, and which tokens a grammar allows next."""
 
-import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from itertools import takewhile
-from typing import Any
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
@@ -15,7 +13,7 @@ from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.inputs.chat_template import broken, pattern_of
 from mmexport.runtime.result import Logprob
 from mmexport.runtime.runners.prediction import Prediction
-from mmexport.runtime.sampling.schema import SchemaError, unwrapped
+from mmexport.runtime.sampling.schema import SchemaError
 from mmexport.runtime.utils import Array
 
 _JSON_START = re.compile(r'[{[]|^"')
@@ -24,21 +22,11 @@ _STRING_OR_PUNCTUATION = re.compile(r'"(?:[^"\\]|\\.?)*"?|(?:(?<!\s)\s+)?([][{},
 
 
 class Grammar:
-    """Tracks which tokens a JSON schema allows as one answer is generated."""
+    """Tracks which tokens a constraint allows as one answer is generated."""
 
-    def __init__(
-        self, tokens: LLTokenizer, schema: Mapping[str, Any], size: int, begun: str = ""
-    ) -> None:
-        """`begun` is the start of the answer that the caller wrote."""
-        try:
-            grammar = LLMatcher.grammar_from_json_schema(
-                json.dumps(unwrapped(schema)),
-                # Given a choice of white space, a model may write nothing else.
-                {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "},
-            )
-        except (ValueError, TypeError, RecursionError) as error:
-            raise SchemaError.because(error) from error
-        self._matcher, self._size = LLMatcher(tokens, grammar, log_level=0), size
+    def __init__(self, tokens: LLTokenizer, grammar: str, what: str, size: int, begun: str) -> None:
+        """`what` names the constraint in errors. `begun` is JSON that the caller has started."""
+        self._matcher, self._what, self._size = LLMatcher(tokens, grammar, log_level=0), what, size
         self._check()
         start = _json_in(begun)
         if start and not self._matcher.consume_tokens(tokens.tokenize_str(start)):
@@ -70,7 +58,7 @@ class Grammar:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise SchemaError.because(self._matcher.get_error().partition("\n")[0])
+            raise SchemaError.because(self._matcher.get_error().partition("\n")[0], self._what)
 
 
 def _json_in(begun: str) -> str:
@@ -132,10 +120,16 @@ class Vocabulary:
 
     @cached_property
     def _control_ids(self) -> set[int]:
-        return {n for n, each in self.tokenizer.get_added_tokens_decoder().items() if each.special}
+        return set(self.controls.values())
 
-    def grammar(self, schema: Mapping[str, Any], begun: str = "") -> Grammar:
-        return Grammar(self.tokens, schema, self.size, begun)
+    @cached_property
+    def controls(self) -> dict[str, int]:
+        """The control tokens' ids."""
+        added = self.tokenizer.get_added_tokens_decoder()
+        return {each.content: token_id for token_id, each in added.items() if each.special}
+
+    def grammar(self, grammar: str, what: str, begun: str = "") -> Grammar:
+        return Grammar(self.tokens, grammar, what, self.size, begun)
 
     def bytes_of(self, token_id: int) -> bytes:
         """A token's bytes, which may be only part of a UTF-8 character."""

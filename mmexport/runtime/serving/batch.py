@@ -1,6 +1,6 @@
 """`mmexport run --requests`: answers each line of a JSONL file, resuming an earlier run."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict
@@ -16,7 +16,7 @@ from mmexport.runtime.executor.executor import Executor
 from mmexport.runtime.inputs.json_requests import Line, read_lines
 from mmexport.runtime.inputs.messages import read_messages
 from mmexport.runtime.result import finish
-from mmexport.runtime.sampling.params import SamplingParams, params_from_json, template_of
+from mmexport.runtime.sampling.params import SamplingParams, template_of
 from mmexport.runtime.serving.result_file import ResultFile, ResultLine, check_output
 from mmexport.runtime.serving.result_keys import IDS, Key, Keys
 
@@ -53,11 +53,12 @@ class OfflineBatch:
         manifest: Manifest,
         defaults: SamplingParams,
         template: str | None,
+        adapters: Mapping[str, Path] = {},
     ) -> None:
         if not requests.is_file():  # it is read twice
             raise MMExportError(f"--requests is {requests}, which is not a file")
-        self._requests, self._defaults, self._template = requests, defaults, template
-        self._keys = Keys(requests, manifest, defaults, template)
+        self._requests, self._template = requests, template
+        self._keys = Keys(requests, manifest, defaults, template, adapters)
         self._digest = digest_of_input(requests)
         check_output(output)
         with ExitStack() as stack:
@@ -104,7 +105,7 @@ class OfflineBatch:
         try:
             fields = line.request()
             record |= {name: fields[name] for name in IDS if name in fields}
-            settings = params_from_json(fields, self._defaults)
+            settings = self._keys.settings_of(fields)
             turns = read_messages(fields["messages"], line.file.parent)
             template = template_of(fields) or self._template
             record |= asdict(finish(model.answer(turns, settings, template, ticket=ticket)))

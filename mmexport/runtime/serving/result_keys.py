@@ -14,17 +14,19 @@ from urllib.request import url2pathname
 from mmexport.runtime.bundle.folder import TOKENIZER_FILE, digest_of_fields
 from mmexport.runtime.bundle.manifest import Manifest
 from mmexport.runtime.disk_cache import digest_of_input
+from mmexport.runtime.errors import UnknownModelError
 from mmexport.runtime.inputs.json_requests import Line
 from mmexport.runtime.sampling.params import SamplingParams, params_from_json, template_of
 from mmexport.runtime.utils import key_of, strict_stamp_of
 
+BASE_MODEL = "base"  # a line's `model` for no adapter, when there are some
 IDS = ("id", "custom_id")
 # These say where a bundle came from and how it runs. `sampling` counts through each line's options.
 _NOT_THE_MODEL: dict[str, Any] = {
     **dict.fromkeys(("format_version", "mmexport_version", "source", "ceilings", "quality"), True),
     **dict.fromkeys(("sampling", "tower", "decoders", "devices", "file_sizes", "digests"), True),
-    "drafter": True,
-    "limits": {"max_batch", "max_draft_tokens"},
+    **dict.fromkeys(("drafter", "adapters"), True),
+    "limits": {"max_batch", "max_draft_tokens", "max_adapters", "max_adapter_rank"},
 }
 
 
@@ -76,8 +78,17 @@ def label_of(fields: Mapping[str, Any], number: int) -> str:
 
 class Keys:
     def __init__(
-        self, requests: Path, manifest: Manifest, defaults: SamplingParams, template: str | None
+        self,
+        requests: Path,
+        manifest: Manifest,
+        defaults: SamplingParams,
+        template: str | None,
+        adapters: Mapping[str, Path] = {},
     ) -> None:
+        self._adapters = {
+            name: [digest_of_input(file) for file in sorted(folder.glob("adapter_*.*"))]
+            for name, folder in adapters.items()
+        }
         self.file = key_of(requests.name)[:4]
         self._defaults, self._template = defaults, template
         self._default_template = manifest.prompt.default_template
@@ -91,13 +102,25 @@ class Keys:
         settings = [each.model_dump_json(exclude_defaults=True) for each in parts]
         self._old_run = key_of(weights, settings, template)
 
+    def settings_of(self, fields: Mapping[str, Any]) -> SamplingParams:
+        if self._adapters and (named := fields.get("model")) not in (
+            None,
+            BASE_MODEL,
+            *self._adapters,
+        ):
+            known = ", ".join([BASE_MODEL, *self._adapters])
+            raise UnknownModelError(f"there is no model {named!r:.80}: those here are {known}")
+        return params_from_json(fields, self._defaults, list(self._adapters))
+
     def read(self, line: Line) -> KeyedLine:
         fields, options = dict[str, Any](), ""
         with suppress(Exception):  # a bad line fails when it is answered
             fields = line.request()
-            settings = params_from_json(fields, self._defaults)
+            settings = self.settings_of(fields)
             template = template_of(fields) or self._template or self._default_template
             options = key_of(settings.model_dump_json(exclude_defaults=True), template)
+            if settings.adapter is not None:
+                options = key_of(options, self._adapters[settings.adapter])
         # The order of keys counts inside the other fields: an answer follows its schema's.
         request = [(n, json.dumps(fields[n], sort_keys=n == "messages")) for n in sorted(fields)]
         return KeyedLine(

@@ -3,14 +3,23 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
+import uuid
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
+from urllib.parse import quote
 
-from mmexport.runtime.errors import CancelledError, MMExportError, ModelFault, QueueFullError
+from mmexport.runtime.errors import (
+    CancelledError,
+    MMExportError,
+    ModelFault,
+    QueueFullError,
+    UnknownModelError,
+)
 from mmexport.runtime.executor.admission import Ticket
 from mmexport.runtime.executor.executor import Executor
 from mmexport.runtime.result import Answer, Delta, Result, finish
+from mmexport.runtime.sampling.params import SamplingParams, params_from_json
 
 REQUESTS = "requests_total", "Requests, by how they ended"
 OUTCOMES = ("ok", "invalid", "rejected", "cancelled", "failed")
@@ -53,8 +62,19 @@ def outcome_of(error: Exception) -> str:
 
 
 class Service:
-    def __init__(self, model: Executor, metrics: Metrics) -> None:
-        self.model, self.metrics = model, metrics
+    def __init__(self, model: Executor, metrics: Metrics, name: str) -> None:
+        """`name` is the model's, without an adapter."""
+        self.model, self.metrics, self.name = model, metrics, name
+        if name in model.adapters.names:
+            raise MMExportError(f"{name} names both the model and an adapter: rename one")
+
+    def settings_of(self, fields: Mapping[str, Any]) -> SamplingParams:
+        """A request's settings. Without adapters it may name any model, and with them only ours."""
+        named, adapters = fields.get("model"), self.model.adapters.names
+        if adapters and named not in (None, "", self.name, *adapters):
+            known = ", ".join([self.name, *adapters])
+            raise UnknownModelError(f"there is no model {named!r:.80}: those here are {known}")
+        return params_from_json(fields, self.model.manifest.sampling, adapters)
 
     def gauges(self) -> dict[str, int]:
         model = self.model
@@ -63,25 +83,30 @@ class Service:
         return {"requests_running": running, "requests_waiting": max(callers - running, 0)}
 
     @contextmanager
-    def counting_refusals(self) -> Iterator[None]:
+    def counting_refusals(self, identity: str = "") -> Iterator[None]:
         """Counts in the metrics any request that the enclosed checks refuse."""
         try:
             yield
         except MMExportError as error:
-            self.metrics.count_request(outcome_of(error))
+            self._record(identity, outcome_of(error))
             raise
 
     def start(
-        self, work: Callable[[Ticket], Value], on_end: Callable[[Value | MMExportError], None]
+        self,
+        work: Callable[[Ticket], Value],
+        on_end: Callable[[Value | MMExportError], None],
+        identity: str = "",
     ) -> Ticket:
         """Runs `work` on a new thread, then always calls `on_end` once. Raises if overloaded."""
-        with self.counting_refusals():
+        with self.counting_refusals(identity):
             ticket = self.model.admission.ticket()
         try:
-            threading.Thread(target=self._run, args=[work, ticket, on_end], daemon=True).start()
+            threading.Thread(
+                target=self._run, args=[work, ticket, on_end, identity], daemon=True
+            ).start()
         except RuntimeError as error:
             ticket.close()
-            self.metrics.count_request("rejected")
+            self._record(identity, "rejected")
             raise QueueFullError(f"the server is out of threads ({error}): try later") from error
         return ticket
 
@@ -94,7 +119,12 @@ class Service:
         def count(delta: Delta) -> None:
             nonlocal tokens
             if not tokens:
-                self.metrics.observe("first_token_seconds", time.perf_counter() - ticket.issued_at)
+                waited = time.perf_counter() - ticket.issued_at
+                self.metrics.observe("first_token_seconds", waited)
+                ticket.figures |= {
+                    "prompt_tokens": delta.prompt_tokens,
+                    "first_token_seconds": waited,
+                }
             tokens += 1
             if on_delta:
                 on_delta(delta)
@@ -103,10 +133,16 @@ class Service:
             result = finish(answer, count)
         finally:
             self.metrics.add("generated_tokens_total", tokens)
-        self.metrics.add("prompt_tokens_total", result.prompt_tokens)
-        self.metrics.add("cached_tokens_total", result.cached_tokens)
-        self.metrics.add("drafted_tokens_total", result.drafted_tokens)
-        self.metrics.add("accepted_tokens_total", result.accepted_tokens)
+            ticket.figures["generated_tokens"] = tokens
+        counts = {
+            "prompt_tokens": result.prompt_tokens,
+            "cached_tokens": result.cached_tokens,
+            "drafted_tokens": sum(each.drafted_tokens for each in result.answers),
+            "accepted_tokens": sum(each.accepted_tokens for each in result.answers),
+        }
+        for name, value in counts.items():
+            self.metrics.add(f"{name}_total", value)
+        ticket.figures |= counts
         ticket.waited += result.queue_seconds
         return result
 
@@ -115,6 +151,7 @@ class Service:
         work: Callable[[Ticket], Value],
         ticket: Ticket,
         on_end: Callable[[Value | MMExportError], None],
+        identity: str,
     ) -> None:
         end: Value | MMExportError
         try:
@@ -129,8 +166,21 @@ class Service:
                 logger.exception("a request failed")
         finally:
             ticket.close()
-        self.metrics.count_request(outcome)
+        seconds = {
+            "queue_seconds": ticket.waited,
+            "seconds": time.perf_counter() - ticket.issued_at,
+        }
+        self._record(identity, outcome, ticket.figures | seconds)
         on_end(end)
+
+    def _record(self, identity: str, outcome: str, figures: Mapping[str, float] = {}) -> None:
+        """Counts a request and logs its one line. An error's text may quote it, so is left out."""
+        self.metrics.count_request(outcome)
+        shown = "".join(f" {name}={round(value, 3)}" for name, value in figures.items())
+        level = logging.WARNING if outcome in ("rejected", "failed") else logging.INFO
+        # A Triton client chooses its own id, which must not be able to forge a line.
+        identity = quote(identity[:80], safe="") or f"req-{uuid.uuid4().hex}"
+        logger.log(level, "request id=%s outcome=%s%s", identity, outcome, shown)
 
 
 def _without_frames(error: BaseException) -> MMExportError:

@@ -9,12 +9,14 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from mmexport.runtime.errors import CancelledError, MMExportError
+from mmexport.runtime.errors import CancelledError, MMExportError, UnknownModelError
 from mmexport.runtime.executor.executor import Executor
 from mmexport.runtime.serving.openai.audio import transcribe
 from mmexport.runtime.serving.openai.chat import complete
+from mmexport.runtime.serving.openai.completions import complete_text
 from mmexport.runtime.serving.openai.http import Guards, json_response, refuse
 from mmexport.runtime.serving.openai.origins import Origins
+from mmexport.runtime.serving.openai.responses import respond
 from mmexport.runtime.serving.service import (
     BUCKETS,
     COUNTERS,
@@ -61,9 +63,12 @@ class PrometheusMetrics:
 def create_app(
     model: Executor, name: str, api_key: str | None, max_body: int, origins: Collection[str] = ()
 ) -> FastAPI:
-    service = Service(model, measured := PrometheusMetrics())
+    service = Service(model, measured := PrometheusMetrics(), name)
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "mmexport"}
     card["max_model_len"] = model.manifest.limits.max_context
+    cards = {name: card} | {
+        each: card | {"id": each, "parent": name} for each in model.adapters.names
+    }
     app = FastAPI(openapi_url=None)
     app.add_middleware(Guards, api_key=api_key, max_body=max_body)
     # Added last, so it runs first: a preflight has no key, and a page must be able to read a 401.
@@ -74,7 +79,15 @@ def create_app(
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
-        return await complete(service, name, request)
+        return await complete(service, request)
+
+    @app.post("/v1/completions")
+    async def completions(request: Request) -> Response:
+        return await complete_text(service, request)
+
+    @app.post("/v1/responses")
+    async def responses(request: Request) -> Response:
+        return await respond(service, request)
 
     @app.post("/v1/audio/transcriptions")
     async def transcriptions(request: Request) -> Response:
@@ -87,14 +100,14 @@ def create_app(
     @app.head("/v1/models")
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [card]})
+        return json_response({"object": "list", "data": list(cards.values())})
 
     @app.head("/v1/models/{wanted:path}")
     @app.get("/v1/models/{wanted:path}")
     async def one_model(wanted: str) -> Response:
-        if wanted != name:
-            raise HTTPException(404, f"the only model here is {name}")
-        return json_response(card)
+        if wanted not in cards:
+            raise UnknownModelError(f"the only models here are {', '.join(cards)}")
+        return json_response(cards[wanted])
 
     @app.head("/health")
     @app.get("/health")

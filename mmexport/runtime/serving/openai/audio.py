@@ -17,12 +17,7 @@ from mmexport.runtime.executor.admission import Ticket
 from mmexport.runtime.inputs.json_requests import listed
 from mmexport.runtime.inputs.messages import INLINE, read_messages, single_question
 from mmexport.runtime.result import Answer, Delta, Logprob, Result, Segment
-from mmexport.runtime.sampling.params import (
-    MOST_LOGPROBS,
-    SamplingParams,
-    params_from_json,
-    template_of,
-)
+from mmexport.runtime.sampling.params import MOST_LOGPROBS, SamplingParams, template_of
 from mmexport.runtime.sampling.vocabulary import Vocabulary
 from mmexport.runtime.serving.openai.chat import token_object
 from mmexport.runtime.serving.openai.http import Event, Reply, json_response
@@ -51,7 +46,7 @@ async def transcribe(service: Service, translates: bool, request: Request) -> Re
         if model.manifest.language_tag:
             hints = [*listed(fields.get("prompt")), *listed(fields.get("keywords"))]
             others["language"], context = stated, " ".join(map(str, hints)) or None
-        settings = params_from_json(others, model.manifest.sampling)
+        settings = service.settings_of(others)
         if scores or kind == "verbose_json":
             top = MOST_LOGPROBS if kind == "verbose_json" else 0
             settings = settings.model_copy(update={"logprobs": top})

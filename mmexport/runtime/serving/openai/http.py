@@ -15,7 +15,7 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from mmexport.runtime.errors import ContextLengthError, MMExportError
+from mmexport.runtime.errors import ContextLengthError, MMExportError, UnknownModelError
 from mmexport.runtime.executor.admission import Ticket
 from mmexport.runtime.result import Answer, Delta, Result
 from mmexport.runtime.serving.service import Service, outcome_of
@@ -52,6 +52,8 @@ def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:
     # Clients look for this code, to shorten the conversation and try again.
     is_too_long = isinstance(error, ContextLengthError)
     code = "context_length_exceeded" if is_too_long else _CODES.get(status)
+    if isinstance(error, UnknownModelError):
+        status, code = 404, "model_not_found"
     return status, {"error": {"message": message, "type": kind, "param": None, "code": code}}
 
 
@@ -119,7 +121,12 @@ class Reply:
     """Runs one request, cancelled if the client leaves. Create it only after reading the body."""
 
     def __init__(
-        self, service: Service, request: Request, ask: Callable[[Ticket], Answer], streams: bool
+        self,
+        service: Service,
+        request: Request,
+        ask: Callable[[Ticket], Answer],
+        streams: bool,
+        identity: str = "",
     ) -> None:
         loop, events = asyncio.get_running_loop(), asyncio.Queue[Event | MMExportError]()
 
@@ -131,7 +138,9 @@ class Reply:
             return service.read(ask(ticket), ticket, put if streams else None)
 
         self._events = events
-        watcher = asyncio.create_task(_cancel_when_gone(request, service.start(work, put)))
+        watcher = asyncio.create_task(
+            _cancel_when_gone(request, service.start(work, put, identity))
+        )
         _watchers.add(watcher)
         watcher.add_done_callback(_watchers.discard)
 
@@ -142,19 +151,27 @@ class Reply:
         return result
 
     async def stream(self, payloads_of: Callable[[Event], list[object]]) -> Response:
-        """Streams events. Headers wait for the first token, so a bad request gets its status."""
+        """Streams each event's payloads as data lines, and then a last line that says so."""
 
-        async def lines(event: Event) -> AsyncIterator[str]:
-            try:
-                while True:
-                    if payloads := payloads_of(event):
-                        yield "".join(map(_data_line, payloads))
-                    if isinstance(event, Result):
-                        break
-                    event = await self._next()
-            except MMExportError as error:
-                yield _data_line(describe_error(error)[1])
-            yield "data: [DONE]\n\n"
+        def text_of(event: Event | MMExportError) -> str:
+            payloads = (
+                [describe_error(event)[1]] if isinstance(event, Exception) else payloads_of(event)
+            )
+            last = "" if isinstance(event, Delta) else "data: [DONE]\n\n"
+            return "".join(map(_data_line, payloads)) + last
+
+        return await self.stream_text(text_of)
+
+    async def stream_text(self, text_of: Callable[[Event | MMExportError], str]) -> Response:
+        """Headers wait for the first token, so that a bad request gets its status."""
+
+        async def lines(event: Event | MMExportError) -> AsyncIterator[str]:
+            while True:
+                if text := text_of(event):
+                    yield text
+                if not isinstance(event, Delta):
+                    return
+                event = await self._events.get()
 
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         return StreamingResponse(lines(await self._next()), 200, headers, "text/event-stream")

@@ -5,7 +5,6 @@ the rest of the headers and for a client to read, and so does its shutdown.
 """
 
 import asyncio
-import logging
 import signal
 import socket
 import sys
@@ -31,8 +30,6 @@ TICK_SECONDS = 1.0
 CLOSING_STALL_SECONDS = 5  # during shutdown, which must fit the 10 s that `docker stop` allows
 BACKLOG = 2048
 ACCEPTED_AT_ONCE = 8  # few, or a burst would use up the files before any connection is closed
-
-logger = logging.getLogger("mmexport")
 
 
 class Connection(H11Protocol):
@@ -126,7 +123,11 @@ class Server(uvicorn.Server):
         for each in sockets or ():
             each.listen(BACKLOG)  # asyncio takes one number for this and for its batches
             host, port, *_ = each.getsockname()
-            logger.info("serving on http://%s:%s", f"[{host}]" if ":" in host else host, port)
+            print(
+                f"serving on http://{f'[{host}]' if ':' in host else host}:{port}",
+                file=sys.stderr,
+                flush=True,
+            )
 
 
 def reserve(host: str, port: int) -> socket.socket:

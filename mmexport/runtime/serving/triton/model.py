@@ -30,6 +30,7 @@ from mmexport.runtime.serving.service import (
 )
 from mmexport.runtime.serving.triton.native_tower import NativeTower
 from mmexport.runtime.serving.triton.protocol import (
+    ADAPTERS,
     BUNDLE,
     CONTENTS_FILE,
     TOWER_SUFFIX,
@@ -93,6 +94,7 @@ def _load(folder: Path, args: Mapping[str, str]) -> Executor:
     named: dict[str, object] = {name: parameters.get(name) for name in LoadOptions.model_fields}
     groups = parameters.get("devices", "").split() or [None]  # one for each instance, in turn
     number = int(args["model_instance_name"].rpartition("_")[2]) if len(groups) > 1 else 0
+    named["adapters"] = {path.name: path for path in sorted((folder / ADAPTERS).glob("*"))}
     options = LoadOptions.of(**named | {"devices": parse_devices(groups[number % len(groups)])})
     bundle, remote_tower = Bundle.open(folder / BUNDLE), None
     if native := Contents.model_validate_json((folder / CONTENTS_FILE).read_bytes()).native_tower:
@@ -122,7 +124,7 @@ class BundleModel:
             raise triton.TritonModelException(str(error)) from None
         labels = {"model": args["model_name"], "version": args["model_version"]}
         self._metrics = TritonMetrics(labels | {"replica": args["model_instance_name"]})
-        self._service = Service(model, self._metrics)
+        self._service = Service(model, self._metrics, args["model_name"])
         self._open: dict[Any, Ticket] = {}  # by response sender
         self._changed, self._is_stopping = threading.Condition(), False
         self._watcher = threading.Thread(target=self._watch, daemon=True)
@@ -136,7 +138,9 @@ class BundleModel:
             work = partial(answer, self._service, inputs, request.parameters(), send)
             with self._changed:
                 try:
-                    self._open[sender] = self._service.start(work, partial(self._end, sender))
+                    self._open[sender] = self._service.start(
+                        work, partial(self._end, sender), request.request_id()
+                    )
                 except MMExportError as error:
                     self._end(sender, error)
                 self._changed.notify_all()
