@@ -21,12 +21,13 @@ from mmexport.runtime.bundle.folder import Bundle
 from mmexport.runtime.bundle.manifest import Source
 from mmexport.runtime.enums import Precision, Scheme, Target
 from tests.helpers import drafters
+from tests.helpers.checkpoints import SMOLVLM
 from tests.helpers.coverage import has_engines
 from tests.helpers.executions import VARIANTS
 from tests.helpers.families import WRITERS, short_answers, write_samples
 from tests.helpers.kept import Kept
 from tests.helpers.running import loaded
-from tests.helpers.support import NO_SHARED, copy_of, shared_reference
+from tests.helpers.support import NO_SHARED, copy_of, mmexport_here, shared_reference
 from tests.stand_ins.gpu import StandInGpu
 
 # More than one prefill chunk, and not a multiple of the cache's rounding.
@@ -159,6 +160,16 @@ def variant(bundle, once):
         return Bundle.open(once(key, lambda new: rebuild(original.folder, new, options, print)))
 
     return get
+
+
+@pytest.fixture(scope="session")
+def smolvlm(once):
+    """The folder of a bundle with trained weights."""
+
+    def write(folder):
+        mmexport_here("build", SMOLVLM, "-o", folder, "--target", "cpu", "--revision", "main")
+
+    return once("smolvlm", write)
 
 
 @pytest.fixture(scope="session")

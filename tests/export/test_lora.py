@@ -5,7 +5,6 @@ import re
 import shutil
 
 import numpy as np
-import peft
 import pytest
 import torch
 import transformers
@@ -21,27 +20,11 @@ from mmexport.graphs.families import family_of
 from mmexport.runtime.bundle.manifest import Source
 from mmexport.runtime.enums import Target
 from tests.helpers import checkpoints, source_model
+from tests.helpers.adapters import trained
 from tests.helpers.reading import essence, read, refusal
 from tests.helpers.support import CAT, ask, copy_of, edit_json, merge_shards, mmexport_here, photo
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning:peft")]
-
-BOTH_PARTS = ["q_proj", "down_proj", "qkv", "fc1", "merger.mlp.2"]
-
-
-def trained(base, folder, prepare=lambda model: None, **settings):
-    """A peft model whose trainable tensors have all moved, and its saved adapter."""
-    model = transformers.AutoModelForMultimodalLM.from_pretrained(base, dtype=torch.float32)
-    prepare(model)
-    settings = {"r": 4, "lora_alpha": 6, "target_modules": BOTH_PARTS} | settings
-    torch.manual_seed(1)
-    model = peft.get_peft_model(model, peft.LoraConfig(**settings))
-    with torch.no_grad():
-        for tensor in model.parameters():
-            if tensor.requires_grad:
-                tensor += 0.1 * torch.randn_like(tensor)
-    model.save_pretrained(folder)
-    return model.eval()
 
 
 def merged_by_us(base, adapter):

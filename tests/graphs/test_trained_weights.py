@@ -17,14 +17,6 @@ SMOLVLM2, DOCLING = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct", "ibm-granite/g
 
 
 @pytest.fixture(scope="module")
-def smolvlm(once):
-    def build(folder):
-        mmexport_here("build", SMOLVLM, "-o", folder, "--target", "cpu", "--revision", "main")
-
-    return once("smolvlm", build)
-
-
-@pytest.fixture(scope="module")
 def pipeline(smolvlm):
     return Pipeline(smolvlm)
 

@@ -1,5 +1,6 @@
 """A real tritonserver, on repositories as `mmexport triton` writes them."""
 
+import base64
 import json
 import queue
 import re
@@ -7,6 +8,7 @@ import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
+import jsonschema
 import numpy as np
 import pytest
 import tritonclient.grpc as grpc
@@ -14,9 +16,12 @@ import tritonclient.grpc as grpc
 from mmexport import Pipeline
 from tests import ROOT
 from tests.helpers import families
+from tests.helpers.adapters import adaptable, adapters_of, pefts_answer
 from tests.helpers.media_files import write_audio, write_video
 from tests.helpers.servers import encoded, fetch, image_part, triton_server, wait_until
+from tests.helpers.source_model import text_of
 from tests.helpers.support import CAT, ask, mmexport, pan, photo, speech
+from tests.helpers.tools import NAMED, PET, TOOLS
 from tests.runtime.serving.test_http import source_text
 from tests.stand_ins import slow_decoder
 
@@ -351,3 +356,71 @@ def test_requests_that_report_together_are_all_counted(server):
     assert server.metric("mmexport_requests_total", model="reporter") == 1000
     for name in ("first_token_seconds_sum", "generated_tokens_total"):
         assert server.metric(f"mmexport_{name}", model="reporter") == sum(range(1000))
+
+
+def infer(server, model, **fields):
+    result = grpc.InferenceServerClient(server.grpc).infer(model, [*inputs_of(fields)])
+    return {
+        each.name: result.as_numpy(each.name).tolist() for each in result.get_response().outputs
+    }
+
+
+def test_plain_inference_takes_raw_image_bytes(server, checkpoint):
+    text, _ = source_text(checkpoint, ask("Describe.", PICTURE), 12)
+    fields = {
+        "text_input": RAW,
+        "exclude_input_in_output": True,
+        "sampling_parameters": {"max_tokens": 12},
+    }
+    for image in (base64.b64decode(encoded(PICTURE)), encoded(PICTURE)):
+        assert infer(server, "vision_infer", image=[image], **fields) == {
+            "text_output": [text.encode()]
+        }
+    inputs = [
+        {
+            "name": "messages",
+            "shape": [1],
+            "datatype": "BYTES",
+            "data": [json.dumps(ask("Describe.", image_part(PICTURE)))],
+        }
+    ]
+    body = {"inputs": inputs, "parameters": {"max_tokens": 12}}
+    status, reply = fetch(f"{server.url}/v2/models/vision_infer/infer", json.dumps(body).encode())
+    assert (status, json.loads(reply)["outputs"][0]["data"]) == (200, [text])
+    for bad, message in (
+        ({"image": [b"\x89PNG"]}, "image"),
+        ({"stream": True, "image": [image]}, "one response"),
+    ):
+        with pytest.raises(grpc.InferenceServerException, match=message):
+            infer(server, "vision_infer", **fields | bad)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_adapters_several_answers_and_tools(server, once, checkpoint):
+    base = checkpoint("qwen2_vl")
+    folder = adapters_of(once, base, "qwen2_vl")["whole"]
+    add(
+        server.repository,
+        "tuned",
+        adaptable(once, base, "qwen2_vl").folder,
+        "--adapter",
+        f"cats={folder}",
+    )
+    load(server, "tuned", "tuned_infer")
+    messages = ask("Describe.", image_part(PICTURE))
+
+    def answer(**settings):
+        return infer(server, "tuned_infer", messages=messages, sampling_parameters=settings)
+
+    for settings, adapter in (
+        ({"lora_name": "cats"}, folder),
+        ({"model": "cats"}, folder),
+        ({}, None),
+    ):
+        tokens, _ = pefts_answer(base, adapter, ask("Describe.", PICTURE), 9)
+        assert answer(max_tokens=9, **settings)["text_output"] == [text_of(base, tokens).encode()]
+    with pytest.raises(grpc.InferenceServerException, match="no adapter 'dogs'"):
+        answer(lora_name="dogs")
+    assert len({*answer(max_tokens=9, n=3, temperature=1, seed=0)["text_output"]}) == 3
+    (calls,) = answer(tools=TOOLS, tool_choice=NAMED)["tool_calls"]
+    jsonschema.validate(json.loads(json.loads(calls)[0]["function"]["arguments"]), PET)

@@ -1,0 +1,74 @@
+"""Tool loops about a photo, by clients that are not ours, against `serve` with trained weights."""
+
+import json
+from typing import Literal
+
+import pytest
+from openai import AsyncOpenAI, DefaultAsyncHttpxClient
+from pydantic import BaseModel
+from pydantic_ai import Agent, ImageUrl
+from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
+from pydantic_ai.providers.openai import OpenAIProvider
+
+from tests.helpers.servers import http_server, image_part
+from tests.helpers.support import CAT, ask, photo
+from tests.runtime.serving.test_http import client_of
+
+pytestmark = pytest.mark.slow
+
+PICTURE = image_part(photo(CAT).crop((0, 60, 451, 172)))  # a strip, which is few tiles
+QUESTION = "Which animal is this, and in which room does it live?"
+ROOMS = {"dog": "garden", "cat": "kitchen", "horse": "stable"}
+
+
+class Animal(BaseModel):
+    animal: Literal["dog", "cat", "horse"]
+
+
+class Home(BaseModel):
+    room: Literal["garden", "kitchen", "stable"]
+
+
+@pytest.fixture(scope="module")
+def server(smolvlm, tmp_path_factory):
+    with http_server(smolvlm, tmp_path_factory.mktemp("serve") / "log") as running:
+        yield running
+
+
+def test_openais_client_completes_a_tool_loop(server):
+    function = {"name": "room_of", "parameters": Animal.model_json_schema()}
+    fields = {
+        "model": "any",
+        "tools": [{"type": "function", "function": function}],
+        "temperature": 0,
+    }
+    create, messages = client_of(server).chat.completions.create, ask(QUESTION, PICTURE)
+    message = create(messages=messages, tool_choice="required", **fields).choices[0].message
+    call = message.tool_calls[0]
+    assert json.loads(call.function.arguments) == {"animal": "cat"}
+    messages += [message, {"role": "tool", "tool_call_id": call.id, "content": "the kitchen"}]
+    answer = create(messages=messages, tool_choice="none", max_tokens=30, **fields)
+    assert "kitchen" in answer.choices[0].message.content.lower()
+
+
+@pytest.mark.parametrize("api", [OpenAIChatModel, OpenAIResponsesModel])
+def test_pydantic_ai_completes_a_tool_loop(server, api):
+    direct, asked = DefaultAsyncHttpxClient(trust_env=False), []
+    client = AsyncOpenAI(base_url=f"{server.url}/v1", api_key="none", http_client=direct)
+    model = api("any", provider=OpenAIProvider(openai_client=client))
+
+    def settings(context):
+        """So small a model must be told when to use its tool, and when to answer."""
+        return {"temperature": 0, "tool_choice": ["room_of"] if not asked else "none"}
+
+    agent = Agent(model, output_type=Home, model_settings=settings)
+
+    @agent.tool_plain
+    def room_of(animal: Literal["dog", "cat", "horse"]) -> str:
+        asked.append(animal)
+        return ROOMS[animal]
+
+    result = agent.run_sync(
+        [ImageUrl(PICTURE["image_url"]["url"], media_type="image/png"), QUESTION]
+    )
+    assert (asked, result.output.room) == (["cat"], "kitchen")
