@@ -142,6 +142,13 @@ def test_an_engine_keeps_the_weights_packed(imported, name, kind, bits, gpus):
         assert {each.kind for each in reading} <= {"gemm", "runtime_fusion"}
 
 
+def test_zero_points_lose_nothing_to_bf16(kept, once, written):
+    """The build checks these graphs in fp32, so it would notice an offset rounded to bf16."""
+    built = bundle_of(kept, once, "awq", [CUDA, RTX], "bf16", engines=False)
+    error = distance_from(on_cpu(built, RTX), *answer_of(written / "awq/restored"))
+    assert error < RELATIVE_TOLERANCES["bf16"]
+
+
 def test_an_engine_keeps_routed_experts_packed(imported):
     decoder = imported("experts").manifest.decoder
     kernel_lists.check_any(decoder)

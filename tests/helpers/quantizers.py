@@ -24,6 +24,7 @@ from tests.helpers.support import edit_json, merge_shards
 
 ORIGINALS = Path(sys.prefix, "quantizers")  # where `make test` puts AutoAWQ and AutoGPTQ
 LAYERS = r"model\.(language_model\.)?layers\..*_proj"
+TOWER = r"visual\.blocks\..*"
 # Wide enough for several groups. The MLP's last group of 128 is half full.
 TEXT = {"hidden_size": 256, "intermediate_size": 320, "num_hidden_layers": 2}
 TEXT |= {"num_attention_heads": 16, "num_key_value_heads": 4}
@@ -217,7 +218,7 @@ MIXED = {
     SECOND + "mlp.(gate|up)_proj": _ints(8, 64, symmetric=False),
     SECOND + "mlp.down_proj": _ints(4, 64),
     "lm_head": "W8A16",
-    r"visual\.blocks\..*": _ints(4, 32, symmetric=False),
+    TOWER: _ints(4, 32, symmetric=False),
 }
 FLOATS = {
     FIRST + "self_attn..*_proj": "FP8",
@@ -236,7 +237,7 @@ WRITERS = {
     "awq": ("dense", partial(autoawq, group_size=64)),
     "mixed": ("dense", partial(compressed_tensors, schemes=MIXED)),
     "floats": ("even", partial(compressed_tensors, schemes=FLOATS, dtype=torch.float32)),
-    "nvfp4": ("dense", partial(compressed_tensors, schemes={LAYERS: "NVFP4"})),
+    "nvfp4": ("dense", partial(compressed_tensors, schemes={f"{LAYERS}|{TOWER}": "NVFP4"})),
     "nvfp4-weights": ("dense", partial(compressed_tensors, schemes={LAYERS: "NVFP4A16"})),
     "experts": ("routed", partial(compressed_tensors, schemes=EXPERTS)),
     "experts-fp8": ("routed", partial(compressed_tensors, schemes={_ROUTED: "FP8_DYNAMIC"})),

@@ -13,6 +13,11 @@ ROUND_TO_FP4 = "RoundToFP4"
 DYNAMIC_QUANTIZE = "TRT_FP4DynamicQuantize"
 
 
+def is_fp4(matmul: ir.Node) -> bool:
+    source = inputs_of(matmul)[0].producer()
+    return source is not None and source.op_type == ROUND_TO_FP4
+
+
 def quantize_inputs_in_tensorrt(model: ir.Model, dtype: ir.DataType) -> None:
     """The builder joins these nodes and the weight's into one FP4 matmul."""
     for node in nodes_of(model, ROUND_TO_FP4):

@@ -167,7 +167,9 @@ def accumulate_in_fp32(model: ir.Model) -> None:
     TensorRT folds the casts away. Attention stays fused only if the result is cast back at once.
     """
     for node in nodes_of(model, "MatMul") + nodes_of(model, "Gemm"):
-        if not any(map(_is_fp32, inputs_of(node))) and not _has_own_sums(node):
+        if not any(map(_is_fp32, inputs_of(node))) and not (
+            _has_integer_input(node) or fp4.is_fp4(node)
+        ):
             edit = Editor(node)
             wide = [edit("Cast", each, to=FLOAT) for each in inputs_of(node)]
             product = edit(node.op_type, *wide, **node.attributes)
@@ -183,13 +185,10 @@ def add_biases_in_fp32(model: ir.Model, dtype: ir.DataType) -> None:
     for node in nodes_of(model, "Add"):
         product, bias = inputs_of(node)
         matmul = product.producer()
-        is_biased = matmul and matmul.op_type == "MatMul" and bias.is_initializer()
-        if (
-            matmul
-            and is_biased
-            and StoredQuantized.from_value(matmul.inputs[1])
-            and bias.dtype == dtype
-        ):
+        if matmul is None or matmul.op_type != "MatMul" or not bias.is_initializer():
+            continue
+        is_quantized = StoredQuantized.from_value(matmul.inputs[1]) or fp4.is_fp4(matmul)
+        if is_quantized and bias.dtype == dtype:
             edit = Editor(node)
             total = edit("Add", *(edit("Cast", each, to=FLOAT) for each in (product, bias)))
             edit.replace([edit("Cast", total, to=dtype)])
@@ -202,11 +201,9 @@ def _is_fp32(value: ir.Value) -> bool:
     return value.dtype == FLOAT
 
 
-def _has_own_sums(matmul: ir.Node) -> bool:
-    """Whether both operands of a matmul are int8 or FP4, whose kernels sum in one way only."""
+def _has_integer_input(matmul: ir.Node) -> bool:
+    """Whether both operands of a matmul are int8, so that it sums in integers."""
     source = inputs_of(matmul)[0].producer()
-    if source is not None and source.op_type == fp4.ROUND_TO_FP4:
-        return True
     is_rounded = source is not None and source.op_type == "DequantizeLinear"
     stored = StoredQuantized.from_value(inputs_of(matmul)[1])
     return is_rounded and stored is not None and stored.values.dtype == ir.DataType.INT8

@@ -74,21 +74,21 @@ def _offsets(
 ) -> ir.Value:
     """What to add to a matmul whose stored values are too low by `raised` less their zero point.
 
-    A block's offset multiplies the sum of its inputs. That could overflow, so the mean is taken.
+    A block's offset multiplies the sum of its inputs. That is done in fp32, which holds both.
     """
-    (inputs, outputs), dtype = shape, stored.scales.dtype
+    inputs, outputs = shape
 
     def by_block() -> Array:
         zeros = 0 if stored.zeros is None else array_of(stored.zeros).astype(np.float32)
-        offsets = (raised - zeros) * array_of(stored.scales).astype(np.float32) * block
+        offsets = (raised - zeros) * array_of(stored.scales).astype(np.float32)
         return np.broadcast_to(offsets, (inputs // block, outputs))
 
     blocks = edit.constant([inputs // block, block])
     split = edit("Concat", edit("Shape", x, end=-1), blocks, axis=0)
     wide = edit("Reshape", edit("Cast", x, to=FLOAT), split)
     sums = edit("ReduceSum", wide, edit.constant([-1]), keepdims=0)
-    means = edit("Cast", edit("Mul", sums, edit.constant(1 / block, FLOAT)), to=dtype)
-    return edit("MatMul", means, derived(edit, by_block, dtype, (inputs // block, outputs)))
+    total = edit("MatMul", sums, derived(edit, by_block, FLOAT, (inputs // block, outputs)))
+    return edit("Cast", total, to=stored.scales.dtype)
 
 
 def _in_halves(edit: Editor, x: ir.Value, stored: StoredQuantized, is_table: bool) -> ir.Value:
