@@ -1,5 +1,6 @@
 """Lowers NVFP4 matmuls: to TensorRT's FP4 ops, or for the CPU to the same weights in 8 bits."""
 
+import numpy as np
 import onnx_ir as ir
 
 from mmexport.export.lowering.editing import Editor, inputs_of, nodes_of, producer_of
@@ -49,7 +50,7 @@ def _as_int8(edit: Editor, cast: ir.Node) -> ir.Value:
     values, by_block, global_scale = map(_stored, (levels, *inputs_of(producer_of(scales))))
 
     def halved() -> Array:
-        return array_of(by_block).astype("float32") * (float(array_of(global_scale)[0]) / 2)
+        return np.asarray(array_of(by_block).astype(np.float32) * array_of(global_scale) / 2)
 
     dtype = ir.DataType(cast.attributes["to"].as_int())
     return edit(
