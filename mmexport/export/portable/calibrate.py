@@ -14,6 +14,7 @@ from mmexport.calibration.evaluate import ANSWER_TOKENS, batch_that_fits, measur
 from mmexport.calibration.layerwise import TensorStore
 from mmexport.calibration.quantizer import Quantizer
 from mmexport.calibration.samples import Sample, hold_out, read_samples, request_or_sample
+from mmexport.calibration.synthetic import synthetic_samples
 from mmexport.export.options import LimitOptions, Progress, QuantizationOptions
 from mmexport.export.plan.limits import with_images_within, with_limits
 from mmexport.export.portable.source_model import SourceModel
@@ -83,7 +84,6 @@ class Calibration:
         progress: Progress,
     ) -> None:
         self._checkpoint, self._wanted = model.checkpoint, wanted
-        self._manifest = manifest = self._with_small_images(manifest)
         self._steps = {c.name: model.definition.components[c.name] for c in manifest.components}
         self._workspace, self._progress = workspace, progress
         self._device = _torch_device(manifest.devices[0])
@@ -92,6 +92,10 @@ class Calibration:
             for each in manifest.components
         }
         self._modules = {n: Modules(self._steps[n], self._floats[n].read) for n in self._steps}
+        self._manifest = manifest = self._for_samples(manifest)
+        # Plain rounding is good at 8 bits, but not at 4.
+        schemes = map(wanted.scheme_of, self._steps)
+        self._improvises = wanted.calibration is None and Scheme.INT4 in schemes
         self._calibration_set, self._held_out = self._read_samples()
         self._scratch, self._expected = (
             TensorStore(workspace.scratch / "activations"),
@@ -104,6 +108,7 @@ class Calibration:
             self._scratch,
             self._device,
             progress,
+            self._improvises,
         )
         self._calibrator.read_samples(self._in_torch(self._modules, manifest))
         # Keyed by the samples' content, since file names and times do not identify it.
@@ -143,7 +148,7 @@ class Calibration:
 
     def assess(self, bundle: Bundle) -> Quality:
         """Measure quality on the bundle's graphs, or in torch on its weights if they cannot run."""
-        manifest = self._with_small_images(bundle.manifest)
+        manifest = self._for_samples(bundle.manifest)
         tower, *decoders = targets = [
             executable_target(bundle, each) for each in manifest.components
         ]
@@ -164,11 +169,13 @@ class Calibration:
     @cached_property
     def _quantizers(self) -> dict[str, Quantizer]:
         """Each quantised component's quantiser. First use runs calibration on the whole model."""
-        samples, quantizers = len(self._calibration_set) if self._wanted.calibration else 0, {}
+        quantizers = {}
         for name, store in self._floats.items():
             self._progress(f"reading the {name}'s weights")
             store.write(weights_of(self._steps[name]), self._checkpoint)
             if (scheme := self._wanted.scheme_of(name)) != Scheme.NONE:
+                is_fitted = self._wanted.calibration or scheme == Scheme.INT4
+                samples = len(self._calibration_set) if is_fitted and name != "drafter" else 0
                 modules = self._modules[name]
                 quantizers[name] = Quantizer(
                     name, modules, scheme, samples, store.dtype, self._scratch
@@ -177,10 +184,13 @@ class Calibration:
         model = self._in_torch(self._modules, self._batched(self._manifest))
         with _borrowing_the_gpu():
             self._calibrator.run(model, quantizers, self._expected)
+        if drafter := quantizers.get("drafter"):
+            drafter.round_unobserved()
         return quantizers
 
-    def _with_small_images(self, manifest: Manifest) -> Manifest:
-        """Cap image tokens, to bound memory and to fit the built-in sample in the context."""
+    def _for_samples(self, manifest: Manifest) -> Manifest:
+        """Drop the drafter, and cap images to bound memory and to fit the built-in sample."""
+        manifest = manifest.model_copy(update={"drafter": None})
         if self._wanted.calibration is None:
             return with_images_within(manifest, min(manifest.limits.max_context // 4, 256))
         if (image := Processors(manifest.media).image) and image.splits_images:
@@ -190,9 +200,12 @@ class Calibration:
     def _read_samples(self) -> tuple[list[Sample], list[Sample]]:
         wanted, specs = self._wanted, self._manifest.media
         if wanted.calibration is None:
-            self._progress("note: without --calibration, weights are rounded plainly")
+            how = (
+                "are fitted to the model's own text" if self._improvises else "are rounded plainly"
+            )
+            self._progress(f"note: without --calibration, weights {how}")
             own = [Sample("the built-in request", partial(request_or_sample, specs, None, []))]
-            return own, own
+            return synthetic_samples(specs) if self._improvises else own, own
         samples = read_samples(wanted.calibration, specs, wanted.samples)
         return hold_out(samples) if wanted.quantizes else (samples, [])
 

@@ -221,6 +221,10 @@ class Backend(ABC):
         """A faster way to repeat `work`, which has run once and uses capturable contexts."""
         return work
 
+    def verifies_batches(self, stage: Stage) -> bool:
+        """Whether one run can add several tokens to each of several sequences."""
+        return True
+
     def dtype_of(self, port: Port) -> np.dtype[Any]:
         """A port's dtype in memory. The reference backends compute 16-bit graphs in fp32."""
         return np.dtype(port.dtype)

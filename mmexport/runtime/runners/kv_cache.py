@@ -98,6 +98,11 @@ class KVCache:
         return States(self._loaded, self._count)
 
     @cached_property
+    def saved_states(self) -> States:
+        """Those from before a pass with drafts, to go back to if one is rejected."""
+        return States(self._loaded, self._count)
+
+    @cached_property
     def prefill_states(self) -> States:
         """Those of the one being prefilled. In its slot, a decode's padding would change them."""
         return States(self._loaded, 1)
@@ -114,9 +119,9 @@ class KVCache:
         """For each window size, the longest sequence that decodes with that window."""
         return list({self.window(past): past for past in range(self._most)}.values())
 
-    def decoding(self, count: int, past: int) -> Slots:
+    def decoding(self, count: int, past: int, new: int = 1) -> Slots:
         """The first `count` slots, the longest of which holds `past` tokens."""
-        return Slots(self._stages, self.states, 0, count, self.window(past))
+        return Slots(self._stages, self.states, 0, count, self.window(past, new))
 
     def prefilling(self, slot: int, past: int, new: int) -> Slots:
         return Slots(self._stages, self.prefill_states, slot, 1, self.window(past, new))

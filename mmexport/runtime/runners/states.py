@@ -1,7 +1,7 @@
 """The states of recurrent layers: one slot for each sequence, beside its KV cache.
 
 Every token changes a state, and none can be taken back. So a state is zeroed before a sequence
-starts, no run on it may be repeated, and a prefix can be reused only from a copy made at its end.
+starts, no run on it may be repeated, and only a copy can reuse a prefix or undo a draft.
 """
 
 from collections.abc import Iterator, Sequence
