@@ -1,5 +1,6 @@
 """Lowers NVFP4 matmuls: to TensorRT's FP4 ops, or for the CPU to the same weights in 8 bits."""
 
+import numpy as np
 import onnx_ir as ir
 
 from mmexport.export.lowering.editing import Editor, inputs_of, nodes_of, producer_of
@@ -11,6 +12,11 @@ from mmexport.runtime.utils import Array
 # block's scale.
 ROUND_TO_FP4 = "RoundToFP4"
 DYNAMIC_QUANTIZE = "TRT_FP4DynamicQuantize"
+
+
+def is_fp4(matmul: ir.Node) -> bool:
+    source = inputs_of(matmul)[0].producer()
+    return source is not None and source.op_type == ROUND_TO_FP4
 
 
 def quantize_inputs_in_tensorrt(model: ir.Model, dtype: ir.DataType) -> None:
@@ -44,8 +50,7 @@ def _as_int8(edit: Editor, cast: ir.Node) -> ir.Value:
     values, by_block, global_scale = map(_stored, (levels, *inputs_of(producer_of(scales))))
 
     def halved() -> Array:
-        own: Array = array_of(by_block).astype("float32") * (float(array_of(global_scale)[0]) / 2)
-        return own
+        return np.asarray(array_of(by_block).astype(np.float32) * array_of(global_scale) / 2)
 
     dtype = ir.DataType(cast.attributes["to"].as_int())
     return edit(
