@@ -6,7 +6,6 @@ ORT_GPU := .venv/onnxruntime-gpu
 QUANTIZERS := .venv/quantizers
 MODEL := HuggingFaceTB/SmolVLM-256M-Instruct
 BUNDLE := bundles/smolvlm
-PHOTO = $(shell $(BIN)/python -c "import skimage; print(skimage.data_dir)")/chelsea.png
 
 # Compiling only what is imported is quicker than letting pip compile everything.
 unexport PYTHONDONTWRITEBYTECODE
@@ -14,7 +13,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: demo gpu test exhaustive quick lint pytest
 
 demo: $(BUNDLE)/manifest.json
-	$(BIN)/mmexport run $(BUNDLE) --image "$(PHOTO)" --prompt "Describe this photo in two sentences."
+	$(BIN)/mmexport run $(BUNDLE) --image examples/invoice.png --prompt "What is the invoice number?"
 
 # It has an environment of its own, since the GPU's ONNX Runtime conflicts with the tests'.
 gpu:
@@ -42,7 +41,7 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 $(BUNDLE)/manifest.json: $(INSTALLED)
-	$(BIN)/mmexport build $(MODEL) -o $(BUNDLE) --max-image-tokens 64
+	$(BIN)/mmexport build $(MODEL) -o $(BUNDLE)
 
 # torch is held to the version that the tests and benchmarks were run with.
 $(INSTALLED): pyproject.toml

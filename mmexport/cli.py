@@ -16,8 +16,8 @@ from mmexport.runtime.errors import MMExportError
 
 app = typer.Typer(
     help="Export a multimodal LLM to ONNX and TensorRT, check it against its source, and run it.",
-    epilog="Example: mmexport run HuggingFaceTB/SmolVLM-256M-Instruct --image cat.png "
-    '--prompt "What is this?"',
+    epilog="Example: mmexport run HuggingFaceTB/SmolVLM-256M-Instruct --image invoice.png "
+    '--prompt "What is the invoice number?"',
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

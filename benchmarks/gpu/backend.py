@@ -18,7 +18,8 @@ from mmexport.runtime.backends.selection import place
 from mmexport.runtime.bundle.folder import Bundle
 from mmexport.runtime.enums import Target
 from mmexport.runtime.executor.executor import Executor
-from mmexport.runtime.executor.request import Request
+from mmexport.runtime.executor.request import Group, Question, Request
+from mmexport.runtime.sampling.preamble import Preamble
 from mmexport.runtime.inputs.messages import read_messages
 from mmexport.runtime.inputs.prompt import Prompt
 from mmexport.runtime.result import Result, finish
@@ -86,7 +87,8 @@ def step_seconds(model: Executor, prompt: Prompt, batch: int, tokens: int) -> fl
     """Under the scheduler, sampling included, over the steps that have all of the requests."""
     settings, started = greedy_in_full(model.manifest, tokens + batch + 1), perf_counter()
     room = model.manifest.limits.max_context - len(prompt)
-    requests = [Request(prompt, settings, model.vocabulary, room, started) for _ in range(batch)]
+    question = Question(prompt, settings, model.vocabulary, room, started, "", Preamble(), None)
+    requests = [Request(question, Group(1)) for _ in range(batch)]
     scheduler = model.scheduler
 
     def run() -> tuple[float, int]:
@@ -108,5 +110,5 @@ def step_seconds(model: Executor, prompt: Prompt, batch: int, tokens: int) -> fl
 
     seconds, steps = model.loop.call(run)
     for request in requests:
-        finish(request.stream())  # raises what the scheduler caught
+        finish(request.group.stream())  # raises what the scheduler caught
     return seconds / steps

@@ -239,7 +239,7 @@ def test_a_request_is_not_affected_by_its_neighbours(quantized, scheme):
     for prompt in prompts:
         model.decoder.prefill(prompt, model.tower.encode(prompt.media))
     steps = [[each.logits() for each in model.decoder.decode([token] * 3)] for token in (5, 6)]
-    np.testing.assert_allclose(np.swapaxes(steps, 0, 1), alone, 0, 1e-4)
+    np.testing.assert_array_equal(np.swapaxes(steps, 0, 1), alone)
 
 
 def test_with_wider_blocks_an_answer_is_not_affected_by_the_prefix_cache(quantized, tmp_path):

@@ -26,23 +26,23 @@ PREDICTION = SimpleNamespace(
 VOCABULARY = SimpleNamespace(size=500)
 
 
-def expected_probabilities(temperature, top_k, top_p):
+def expected_probabilities(temperature, top_k, top_p, min_p=0):
     scores = transformers.TemperatureLogitsWarper(temperature)(None, LOGITS[None])
     scores = transformers.TopKLogitsWarper(top_k or 500)(None, scores)
-    return transformers.TopPLogitsWarper(top_p)(None, scores).softmax(-1)[0].numpy()
+    scores = transformers.TopPLogitsWarper(top_p)(None, scores)
+    return transformers.MinPLogitsWarper(min_p)(None, scores).softmax(-1)[0].numpy()
 
 
-@pytest.mark.parametrize("top_p", [0.001, 0.8, 1.0])
+@pytest.mark.parametrize(("top_p", "min_p"), [(0.001, 0), (0.8, 0), (1, 0), (1, 0.05), (0.8, 0.3)])
 @pytest.mark.parametrize("top_k", [0, 5, 64, 65, 9999])
 @pytest.mark.parametrize("temperature", [0.3, 1.7])
-def test_distribution_equals_transformers(temperature, top_k, top_p):
-    sampling = resolve_params(
-        DEFAULTS, {"temperature": temperature, "top_k": top_k, "top_p": top_p}
-    )
+def test_distribution_equals_transformers(temperature, top_k, top_p, min_p):
+    settings = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
+    sampling = resolve_params(DEFAULTS, settings)
     ids, cumulative = distribution(PREDICTION, sampling)
     ours = np.zeros(500)
     ours[ids] = np.diff(cumulative, prepend=0) / cumulative[-1]
-    np.testing.assert_allclose(ours, expected_probabilities(temperature, top_k, top_p), atol=1e-6)
+    np.testing.assert_allclose(ours, expected_probabilities(**settings), atol=1e-6)
 
 
 def test_draws_follow_the_distribution():

@@ -89,11 +89,11 @@ def test_whatever_comes_and_goes_every_answer_is_the_sources(bundle, checkpoint,
         while now < 60 or scheduler.has_work:
             for request, plan in zip(requests, plans, strict=True):
                 if (age := now - plan["comes"]) == 0:
-                    request.on_end = lambda request=request: ended.append(request)
+                    request.group.on_end = lambda request=request: ended.append(request)
                     reused[request] = scheduler.add(request)
                 if age == plan["prepares"]:
                     make_ready(model, request, reused[request])
-                request.is_cancelled |= age == plan["leaves"]
+                request.group.is_cancelled |= age == plan["leaves"]
             running = {
                 each: len(each.token_ids) for each in requests if each.token_ids and not each.done
             }
@@ -107,11 +107,11 @@ def test_whatever_comes_and_goes_every_answer_is_the_sources(bundle, checkpoint,
             tokens = expected(plan["question"])[: plan["tokens"]]
             assert request.token_ids == tokens[: len(request.token_ids)]
             if request.token_ids == tokens:
-                assert finish(request.stream()).cached_tokens <= blocks * BLOCK_TOKENS
+                assert finish(request.group.stream()).cached_tokens <= blocks * BLOCK_TOKENS
             else:
-                assert request.is_cancelled
+                assert request.group.is_cancelled
                 with pytest.raises(CancelledError):
-                    finish(request.stream())
+                    finish(request.group.stream())
 
     check()
 

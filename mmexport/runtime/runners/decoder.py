@@ -11,6 +11,7 @@ from mmexport.runtime.backends.base import HOST, Tensor, Work
 from mmexport.runtime.bundle.contract import HIDDEN_STATES, PREFILL, VERIFY
 from mmexport.runtime.bundle.manifest import Manifest
 from mmexport.runtime.bundle.preprocessing import RotaryAngles
+from mmexport.runtime.enums import Scheme
 from mmexport.runtime.errors import non_finite_error
 from mmexport.runtime.inputs.prompt import Prompt
 from mmexport.runtime.runners.component import Binding, ComponentRunner
@@ -87,6 +88,10 @@ class DecoderRunner:
         self._steps = Steps(runner, *shared)
         self.drafter = DrafterRunner(drafter, *shared, self._max_context) if drafter else None
         self.is_recurrent = bool(runner.component.state_ports)
+        # The CPU's 4-bit kernel sums one token differently from several. Rounded inputs magnify
+        # that, so a lone sequence is padded too, or its answer would depend on having company.
+        is_4_bit = runner.stages[0].backend.rounds_inputs and runner.component.scheme == Scheme.INT4
+        self._least_batch = min(2, self._max_batch) if is_4_bit else 1
         self._verifies_batches = all(s.backend.verifies_batches(s.stage) for s in runner.stages)
 
     def prepare(self, draft_tokens: int = 0) -> None:
@@ -149,7 +154,8 @@ class DecoderRunner:
             self.cache.wipe(slot)
             raise
         except GeneratorExit:
-            if self._pads:  # a padding row may have left NaN where the next chunk was to go
+            # A padding row may have left NaN where the next chunk was to go.
+            if self._pads or self._least_batch > 1:
                 self.cache.wipe(slot)
             raise
         finally:
@@ -299,7 +305,9 @@ class DecoderRunner:
         return self.runner.last_memory is not HOST
 
     def _padded(self, batch: int) -> int:
-        return min(1 << (batch - 1).bit_length(), self._max_batch) if self._pads else batch
+        if self._pads:
+            return min(1 << (batch - 1).bit_length(), self._max_batch)
+        return max(batch, self._least_batch)
 
     def _lengths(self) -> list[int]:
         """Of each slot, and of the padding after them."""
