@@ -11,12 +11,16 @@ from safetensors.numpy import load_file
 from mmexport import Pipeline
 from mmexport.runtime.bundle.folder import Bundle
 from tests.helpers import source_model
+from tests.helpers.adapters import pefts_answer
 from tests.helpers.support import CAT, ROCKET, ask, copy_of, edit_json, photo, say
 
 
-def start_of_answer(checkpoint, messages):
-    """By transformers. The tokens after these may complete a character."""
-    token_ids = source_model.answer(checkpoint, messages, 12).token_ids
+def start_of_answer(checkpoint, messages, adapter=None):
+    """By transformers and peft. The tokens after these may complete a character."""
+    if adapter:
+        token_ids, _ = pefts_answer(checkpoint, adapter, messages, 12)
+    else:
+        token_ids = source_model.answer(checkpoint, messages, 12).token_ids
     start = source_model.text_of(checkpoint, token_ids).rstrip("\N{REPLACEMENT CHARACTER}")
     assert start
     return start
@@ -36,7 +40,8 @@ def _build(given, printed):
     assert (decoder is None) == (given["only"] == "tower")
     assert set(manifest.targets) >= set(given["target"] or ())
     assert given["dtype"] in (None, manifest.precision)
-    assert given["max_context"] in (None, manifest.limits.max_context)
+    for limit in ("max_context", "max_batch", "max_adapters"):
+        assert given[limit] in (None, getattr(manifest.limits, limit))
     if most := given["max_image_tokens"]:
         assert manifest.limits.max_image_tokens <= most
     if given["quantize"]:
@@ -61,7 +66,8 @@ def _source_of(manifest):
 
 
 def _run(given, printed):
-    source = _source_of(Bundle.open(given["bundle"]).manifest)
+    manifest = Bundle.open(given["bundle"]).manifest
+    source = _source_of(manifest)
     if given["requests"]:
         (record,) = map(json.loads, Path(given["output"]).read_bytes().splitlines())
         assert record["text"].startswith(start_of_answer(source, ask("What is this?", photo(CAT))))
@@ -71,8 +77,15 @@ def _run(given, printed):
         assert json.loads(printed)["token_ids"] == expected.token_ids
     elif given["videos"]:  # transformers needs torchvision for these
         assert printed == Pipeline(given["bundle"]).generate(_messages(given)).text + "\n"
+    elif pattern := given["regex"] or "|".join(given["choice"] or ()):
+        assert re.fullmatch(f"({pattern})\n", printed)
+    elif beams := given["num_beams"]:
+        best = source_model.answer(
+            source, _messages(given), given["max_new_tokens"], num_beams=beams
+        )
+        assert printed == source_model.text_of(source, best.token_ids) + "\n"
     else:
-        assert printed.startswith(start_of_answer(source, _messages(given)))
+        assert printed.startswith(start_of_answer(source, _messages(given), *manifest.source.loras))
 
 
 def _encode(given, printed):
@@ -89,15 +102,21 @@ def _verify(given, printed):
     assert "FAILED" not in printed
 
 
+def _inspect(given, printed):
+    """The precision guide explains these two figures."""
+    assert re.search(r"top-1 agreement [01]\.\d+, KL \d", printed)
+
+
 def _bench(given, printed):
     assert re.findall(r"^(\w+) .* tok/s", printed, re.MULTILINE) == ["mmexport", given["baseline"]]
-    assert "the two answers' tokens are equal" in printed
+    if not Bundle.open(given["bundle"]).manifest.is_quantized:
+        assert "the two answers' tokens are equal" in printed
 
 
 def _triton(given, printed):
     model = Path(given["output"], given["name"] or given["bundle"])
     newest = max(int(path.name) for path in model.glob("[0-9]*"))
-    pinned = re.findall(r"versions: (\d+)", (model / "config.pbtxt").read_text())
+    pinned = re.findall(r"versions: \[(\d+)", (model / "config.pbtxt").read_text())
     (version,) = map(int, pinned or [newest])  # by default, Triton serves the newest
     assert version == (given["version"] or newest)
     assert (model / str(version) / "model.py").is_file()
@@ -109,6 +128,7 @@ COMMANDS = {
     "run": _run,
     "encode": _encode,
     "verify": _verify,
+    "inspect": _inspect,
     "bench": _bench,
     "triton": _triton,
 }
@@ -139,7 +159,13 @@ def _tower_program(checkpoint, printed):
         assert line.startswith(f"({torch.prod(grid) // 4}, 96) ")
 
 
+def _tools_program(checkpoint, printed):
+    """Random weights may pick either animal, but the call must fit its schema."""
+    assert re.match(r'room_of \{"animal": "(cat|dog)"\}\n.', printed, re.DOTALL)
+
+
 PROGRAMS = {
+    "tools-0": _tools_program,
     "README-0": _readme_program,
     "python-0": _python_program,
     "python-1": _continuing_program,
