@@ -19,12 +19,12 @@ from mmexport.runtime.bundle.folder import Bundle
 from mmexport.runtime.enums import Target
 from mmexport.runtime.executor.executor import Executor
 from mmexport.runtime.executor.request import Group, Question, Request
-from mmexport.runtime.sampling.preamble import Preamble
 from mmexport.runtime.inputs.messages import read_messages
 from mmexport.runtime.inputs.prompt import Prompt
 from mmexport.runtime.result import Result, finish
 from mmexport.runtime.runners.tolerances import Check
 from mmexport.runtime.sampling.params import resolve_params
+from mmexport.runtime.sampling.preamble import Preamble
 
 FIRST_TOKEN = ("first_token_seconds", "tower_seconds", "prefill_seconds")
 

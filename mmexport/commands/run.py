@@ -150,7 +150,7 @@ def run(
         tower_cache=tower_cache,
         draft_tokens=draft_tokens,
     )
-    opened = Bundle.open(bundle_for(bundle, revision, options))
+    opened = Bundle.open(bundle_for(bundle, revision, options, num_beams))
     opened.manifest.require_text()
     settings = Settings(
         max_new_tokens=max_new_tokens,

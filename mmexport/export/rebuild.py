@@ -72,6 +72,12 @@ def _changed(manifest: Manifest, options: BuildOptions, in_place: bool) -> Manif
         )
     if options.quantization.quantizes or options.quantization.calibration:
         raise MMExportError("quantising and calibrating need the checkpoint, and this is a bundle")
+    named = (
+        (options.quantization.decoder, manifest.decoders),
+        (options.quantization.tower, [manifest.tower]),
+    )
+    if any(scheme and each.scheme != scheme for scheme, components in named for each in components):
+        raise MMExportError("this bundle is quantised, and its floats are in its checkpoint alone")
     limits, quality = options.limits, manifest.quality
     if options.only_tower and manifest.decoders:
         if in_place:

@@ -170,6 +170,10 @@ def test_an_adapter_that_cannot_be_applied_whole_is_refused(
         Pipeline(built.folder, adapters={"odd": tmp_path})
 
 
+def _set_in_tokenizer(folder, **settings):
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
 def _change_weights(folder, change):
     file = folder / "adapter_model.safetensors"
     save_file(change({name: each.clone() for name, each in load_file(file).items()}), file)
@@ -182,6 +186,8 @@ def _change_weights(folder, change):
         (lambda f: (f / "adapter_config.json").unlink(), "it needs adapter_config.json"),
         (lambda f: (f / "non_lora_trainables.bin").touch(), "may hold trained weights"),
         (lambda f: (f / "chat_template.jinja").write_text("{{ 1 }}"), "template of its own"),
+        (lambda f: _set_in_tokenizer(f, chat_template="{{ 1 }}"), "template of its own"),
+        (lambda f: _set_in_tokenizer(f, eos_token="<|im_start|>"), "ends answers with token"),
         (lambda f: (f / "added_tokens.json").write_text('{"<new>": 400}'), "adds '<new>'"),
         (lambda f: (f / "preprocessor_config.json").write_text('{"patch_size": 2}'), "patch_size"),
         (lambda f: edit_json(f / "adapter_config.json", lambda c: c.update(r=3)), "r is 3"),
@@ -251,3 +257,5 @@ def test_run_builds_a_checkpoint_for_its_adapter_and_a_batch_line_picks_one(
     assert "is already built, in " in mmexport_here(*common, *batch).stderr
     results = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
     assert [each["token_ids"] for each in results] == expected
+    with pytest.raises(MMExportError, match="base names the model without an adapter"):
+        mmexport_here("run", base, "--adapter", f"base={folders['light']}", *batch)

@@ -19,6 +19,7 @@ class GenerationConfig(BaseModel):
     temperature: float = Field(1, ge=0)
     top_k: int = Field(50, ge=0)
     top_p: float = Field(1, gt=0, le=1)
+    min_p: float = Field(0, ge=0, le=1)
     repetition_penalty: float = Field(1, gt=0)
     max_new_tokens: PositiveInt = DEFAULT_MAX_NEW_TOKENS
     eos_token_id: int | list[int] | None = None
@@ -47,7 +48,6 @@ class GenerationConfig(BaseModel):
 class UnusedFilters(BaseModel):
     """Sampling filters that are not implemented. They matter only if `do_sample` is set."""
 
-    min_p: float = Field(0, le=0)
     typical_p: float = Field(1, ge=1)
     epsilon_cutoff: float = Field(0, le=0)
     eta_cutoff: float = Field(0, le=0)
@@ -78,6 +78,7 @@ def default_sampling(
         temperature=config.temperature if config.do_sample else 0,
         top_k=config.top_k,
         top_p=config.top_p,
+        min_p=config.min_p,
         repetition_penalty=config.repetition_penalty,
         end_token_ids=tuple(ends),
         stop=(stop,) if isinstance(stop, str) else stop,

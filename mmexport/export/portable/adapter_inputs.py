@@ -31,7 +31,13 @@ def adapter_spec(definition: ModelDefinition, checkpoint: Checkpoint) -> Adapter
         if name != "drafter"
     }
     processor = checkpoint.image_processor if definition.media.image else {}
-    return AdapterSpec(matmuls=matmuls, same_modules=definition.same_modules, processor=processor)
+    words = checkpoint.json("special_tokens_map.json") | checkpoint.json("tokenizer_config.json")
+    return AdapterSpec(
+        matmuls=matmuls,
+        same_modules=definition.same_modules,
+        processor=processor,
+        tokenizer={key: words.get(key) for key in ("chat_template", "eos_token")},
+    )
 
 
 def with_adapter_ports(

@@ -76,11 +76,12 @@ class AdapterReader:
             [jinja.read_text("utf-8-sig", errors="replace")] if jinja.is_file() else []
         )
         templates += [
-            each.get("chat_template") for each in (processor, self._json("chat_template.json"))
+            each.get("chat_template")
+            for each in (processor, self._json("chat_template.json"), words)
         ]
         template = next(filter(None, templates), None)
-        known = [each.strip() for each in self._manifest.prompt.templates.values()]
-        if isinstance(template, str) and template.strip() not in known:
+        known = _texts([*self._manifest.prompt.templates.values()])
+        if _texts(template) - known - _texts(self._spec.tokenizer["chat_template"]):
             raise self._refusal("it has a chat template of its own")
         added = {
             each["content"]: int(n) for n, each in words.get("added_tokens_decoder", {}).items()
@@ -93,6 +94,9 @@ class AdapterReader:
         if new := [token for token, n in added.items() if tokenizer.token_to_id(token) != n]:
             raise self._refusal(f"its tokenizer adds {new[0]!r:.80}")
         ends = listed(self._json("generation_config.json").get("eos_token_id"))
+        end = words.get("eos_token") or self._json("special_tokens_map.json").get("eos_token")
+        changed = _texts(end) - _texts(self._spec.tokenizer["eos_token"])
+        ends = [*ends, *map(tokenizer.token_to_id, changed)]
         if others := [each for each in ends if each not in self._manifest.sampling.end_token_ids]:
             raise self._refusal(f"it ends answers with token {others[0]} too")
         theirs = _flat(processor.get("image_processor") or self._json("preprocessor_config.json"))
@@ -173,6 +177,14 @@ class AdapterReader:
                 f"its values for {module} are not finite in {self._manifest.precision}"
             )
         return Factors(a, b)
+
+
+def _texts(setting: object) -> set[str]:
+    """A tokenizer's token or templates, each of which is saved as text or inside an object."""
+    return {
+        str(each.get("content", each.get("template")) if isinstance(each, dict) else each).strip()
+        for each in listed(setting)
+    }
 
 
 def _defaults(manifest: Manifest) -> dict[str, object]:

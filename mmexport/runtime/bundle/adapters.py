@@ -27,3 +27,4 @@ class AdapterSpec(Record):
     matmuls: dict[str, tuple[AdaptedMatmul, ...]]  # by component
     same_modules: tuple[tuple[str, ...], ...]  # prefixes that versions of transformers exchange
     processor: dict[str, Any]  # the checkpoint's settings, which an adapter's must agree with
+    tokenizer: dict[str, Any]  # likewise, its `chat_template` and `eos_token`

@@ -44,6 +44,7 @@ class SamplingDefaults(Record):
     end_token_ids: tuple[int, ...]
     seed: int | None = Field(default=None, ge=0)
     stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+    min_p: Annotated[float, Field(ge=0, le=1)] = added_later(0)
 
 
 class Limits(Record):

@@ -35,6 +35,11 @@ class CallFormat:
     after_key: str = ""
     after_value: str = ""
 
+    @property
+    def tag(self) -> str:
+        """The start of `opening`, which tells a call from text."""
+        return "".join(self.opening.partition(">")[:2])
+
 
 PLAIN_JSON = CallFormat('{"name": "', '", "arguments": ', "}")  # for a template without tools
 

@@ -30,11 +30,16 @@ def grammar_of(
     if settings.regex is not None:
         answers.append(rules.add(_regex(settings.regex)))
     answers += map(_quoted, settings.choices or ())
-    if form and (answers or settings.must_call):
-        call = rules.add(" | ".join(rules.call(tool, form) for tool in settings.callable_tools))
-        more = f"({rules.literal(form.separator)} {call}){{0,{MOST_CALLS - 1}}}"
+    tools = settings.callable_tools
+    if form and (answers or settings.must_call or any(t["function"].get("strict") for t in tools)):
+        call = rules.add(" | ".join(rules.after_tag(tool, form) for tool in tools))
+        more = f"({rules.literal(form.separator + form.tag)} {call}){{0,{MOST_CALLS - 1}}}"
         calls = call if settings.calls_once else f"{call} {more}"
-        answers = [calls] if settings.must_call else [calls, *answers]
+        if answers or settings.must_call:
+            answers = [f"{rules.literal(form.tag)} {calls}", *answers * (not settings.must_call)]
+        else:  # the text is free until it begins a call
+            text = rules.terminal(_regex("(?s:.*)"))
+            answers = [f"{rules.ending_with(text, form.tag)} {calls}", text]
     return "\n".join([f"start: {' | '.join(answers)}", *rules.lines]) if answers else None
 
 
@@ -77,7 +82,8 @@ class _Rules:
         texts = [each and _quoted(each) for each in self._control.split(text)]
         return " ".join(each for pair in zip(texts, [*tokens, ""], strict=True) for each in pair)
 
-    def call(self, tool: Tool, form: CallFormat) -> str:
+    def after_tag(self, tool: Tool, form: CallFormat) -> str:
+        """A call of `tool`, without the tag that opens it."""
         name, schema = tool["function"]["name"], dict(tool["function"].get("parameters") or {})
         schema.setdefault("type", "object")
         if not schema.keys() & _OPENS_OBJECT:  # a function takes no arguments but its own
@@ -86,7 +92,7 @@ class _Rules:
             schema["additionalProperties"] = False
             schema["properties"] = {**own, **required, **own} if isinstance(own, dict) else own
         arguments = self._tagged(name, schema, form) if form.before_key else self.json(schema)
-        start = self.literal(form.opening + name + form.after_name)
+        start = self.literal(form.opening.removeprefix(form.tag) + name + form.after_name)
         return self.add(f"{start} {arguments} {self.literal(form.closing)}")
 
     def _tagged(self, name: str, schema: Mapping[str, Any], form: CallFormat) -> str:
@@ -115,12 +121,15 @@ class _Rules:
         if choices := [branch["const"]] if "const" in branch else listed(branch.get("enum")):
             texts = (_quoted(each) for each in choices if isinstance(each, str))
             return f"({' | '.join(texts)}) {ending}"
-        text = _string_pattern(branch)
-        if self._control.search(form.after_value):
-            return f"{self.add(self._terminal(text))} {self.literal(form.after_value.lstrip())}"
-        return self.add(f"{self._terminal(text)} {ending}", "[lazy]")
+        return self.ending_with(self.terminal(_string_pattern(branch)), form.after_value)
 
-    def _terminal(self, expression: str) -> str:
+    def ending_with(self, terminal: str, ending: str) -> str:
+        """Text that goes up to the first `ending`, and includes it."""
+        if self._control.search(ending):
+            return f"{self.add(terminal)} {self.literal(ending.lstrip())}"
+        return self.add(f"{terminal} {self.literal(ending)}", "[lazy]")
+
+    def terminal(self, expression: str) -> str:
         self.lines.append(f"{(name := f'TEXT{len(self.lines)}')}: {expression}")
         return name
 

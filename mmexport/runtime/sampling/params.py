@@ -109,7 +109,6 @@ class SamplingParams(SamplingDefaults):
         None
     )
     language: str | None = Field(None, max_length=64)  # that is spoken
-    min_p: float = Field(0, ge=0, le=1)
     regex: str | None = Field(None, min_length=1, max_length=LONGEST_REGEX)
     choices: tuple[Annotated[str, Field(min_length=1, max_length=LONGEST_CHOICE)], ...] | None = (
         Field(None, min_length=1, max_length=MOST_CHOICES)
@@ -151,6 +150,11 @@ class SamplingParams(SamplingDefaults):
         unfit += ["logprobs"] * (self.logprobs is not None) + ["tools"] * bool(self.callable_tools)
         if unfit:
             raise MMExportError(f"beam search cannot use {unfit[0]}: leave out one of the two")
+
+    def with_logprobs(self, alternatives: int) -> "SamplingParams":
+        """For an output that needs log-probabilities, though its settings ask for none."""
+        (changed := self.model_copy(update={"logprobs": alternatives})).check()
+        return changed
 
     def render_options(self, conversation: Conversation) -> RenderOptions:
         """By default a last assistant message is continued, as in transformers' pipelines."""
@@ -255,6 +259,8 @@ def _rename_vllms(given: dict[str, Any]) -> None:
     if given.pop("use_beam_search", False):
         given.setdefault("num_beams", given.pop("best_of", given.get("n", 1)))
         given.setdefault("temperature", 0)
+        if _as_number(given["num_beams"]) == 1:
+            raise MMExportError("use_beam_search needs a number of beams: set best_of or n above 1")
     if given.get("best_of") == given.get("n"):
         given.pop("best_of", None)
     if not given.get("tools") and given.get("tool_choice") == NONE:

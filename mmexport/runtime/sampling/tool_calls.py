@@ -24,7 +24,7 @@ class CallReader:
     def __init__(self, form: CallFormat, tools: Sequence[Tool]) -> None:
         self.form = form
         self._schemas = {t["function"]["name"]: t["function"].get("parameters") for t in tools}
-        self._tag = "".join(form.opening.partition(">")[:2])
+        self._tag = form.tag
         arguments = "" if form.before_key else r"\s*(?=\{)"
         self._start = re.compile(
             rf"{_loosely(form.opening)}\s*((?:{NAME}))\s*{_loosely(form.after_name)}{arguments}"

@@ -14,7 +14,7 @@ from urllib.request import url2pathname
 from mmexport.runtime.bundle.folder import TOKENIZER_FILE, digest_of_fields
 from mmexport.runtime.bundle.manifest import Manifest
 from mmexport.runtime.disk_cache import digest_of_input
-from mmexport.runtime.errors import UnknownModelError
+from mmexport.runtime.errors import MMExportError, UnknownModelError
 from mmexport.runtime.inputs.json_requests import Line
 from mmexport.runtime.sampling.params import SamplingParams, params_from_json, template_of
 from mmexport.runtime.utils import key_of, strict_stamp_of
@@ -85,6 +85,8 @@ class Keys:
         template: str | None,
         adapters: Mapping[str, Path] = {},
     ) -> None:
+        if BASE_MODEL in adapters:
+            raise MMExportError(f"{BASE_MODEL} names the model without an adapter: rename that one")
         self._adapters = {
             name: [digest_of_input(file) for file in sorted(folder.glob("adapter_*.*"))]
             for name, folder in adapters.items()

@@ -49,7 +49,7 @@ async def transcribe(service: Service, translates: bool, request: Request) -> Re
         settings = service.settings_of(others)
         if scores or kind == "verbose_json":
             top = MOST_LOGPROBS if kind == "verbose_json" else 0
-            settings = settings.model_copy(update={"logprobs": top})
+            settings = settings.with_logprobs(top)
 
     def ask(ticket: Ticket) -> Answer:
         part = {"audio": audio, "allow_partial": allow_partial}

@@ -102,7 +102,7 @@ def answer(
     wanted = [port for port in EXTRA_OUTPUTS if on.get(f"return_{port.name}")]
     settings = service.settings_of(fields)
     if settings.logprobs is None and any("logprob" in port.name for port in wanted):
-        settings = settings.model_copy(update={"logprobs": 0})
+        settings = settings.with_logprobs(0)
     conversation = _conversation(inputs)
     asked = model.answer(conversation, settings, template_of(fields), ticket=ticket)
     unsent, totals = [list[Delta]() for _ in range(settings.n)], [0.0] * settings.n
