@@ -98,7 +98,7 @@ def strict_stamp_of(path: Path) -> tuple[int, ...]:
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a temporary path, which atomically replaces `path` if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    partial = path.with_name(f".{path.name[:50]}.{uuid.uuid4().hex}")  # within 255 bytes
     try:
         yield partial
         partial.replace(path)
