@@ -1,6 +1,5 @@
 """Sample requests: a user's folder or JSONL file to calibrate on, or a built-in one."""
 
-import mimetypes
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -9,7 +8,7 @@ from itertools import cycle
 from pathlib import Path
 from typing import TypeVar
 
-from mmexport.runtime.bundle.preprocessing import KINDS, Kind, MediaSpecs
+from mmexport.runtime.bundle.preprocessing import MediaSpecs
 from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.executor.transcription import (
     cut_recordings,
@@ -20,6 +19,7 @@ from mmexport.runtime.inputs.json_requests import Line, read_lines
 from mmexport.runtime.inputs.messages import Messages, Turn, read_messages, single_question
 from mmexport.runtime.media.io.embeddings import Embedded
 from mmexport.runtime.media.io.image import open_images
+from mmexport.runtime.media.io.names import kind_by_name
 from mmexport.runtime.media.processors.image_ops import sample_image
 from mmexport.runtime.media.processors.mel import sample_audio
 from mmexport.runtime.media.processors.registry import Processors, check_kinds
@@ -31,12 +31,6 @@ QUESTIONS = (
     "List the things that you see in this {}, with their colours and positions.",
     "Write a short story about this {}.",
 )
-# Python's MIME table lacks these suffixes, and the system's table may be absent.
-_OTHER_KINDS: dict[str, Kind] = {
-    **dict.fromkeys((".avif", ".heic", ".heif", ".jfif", ".webp"), "image"),
-    **dict.fromkeys((".flv", ".m4v", ".mkv", ".wmv"), "video"),
-    **dict.fromkeys((".flac", ".m4a", ".oga", ".ogg", ".opus"), "audio"),
-}
 Item = TypeVar("Item")
 
 AUDIO_TOKENS = 512  # the room for a recording, of which only the start is used
@@ -90,7 +84,7 @@ def read_samples(path: Path, specs: MediaSpecs, most: int) -> list[Sample]:
             _ask_about(file, _kind(file, path, specs), question)
             for file, question in zip(files, cycle(QUESTIONS))
         ]
-    if not path.exists() or _kind_by_name(path):
+    if not path.exists() or kind_by_name(path):
         raise MMExportError(f"--calibration is {path}: give a folder of media, or a JSONL file")
     count = 0
     for line in read_lines(path):
@@ -138,16 +132,9 @@ def _kind(file: Path, root: Path, specs: MediaSpecs) -> str | None:
     """A file's kind of media, or None if the file is hidden or the model cannot take it."""
     if not file.is_file() or any(part.startswith(".") for part in file.relative_to(root).parts):
         return None
-    kind = _kind_by_name(file)
+    kind = kind_by_name(file)
     kind = "audio" if kind == "video" and specs.audio else kind
     return kind if kind in specs.kinds else None
-
-
-def _kind_by_name(file: Path) -> str | None:
-    suffix = file.suffix.lower()
-    kind = _OTHER_KINDS.get(suffix) or mimetypes.guess_type(f"file{suffix}")[0] or ""
-    kind = kind.partition("/")[0]
-    return kind if kind in KINDS and suffix != ".svg" else None
 
 
 def request_or_sample(
