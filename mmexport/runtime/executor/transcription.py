@@ -66,9 +66,8 @@ def cut_recordings(
     rate, items = processor.spec.sampling_rate, processor.piece_items(context)
     for number, whole in enumerate(recordings):
         if isinstance(whole, Recording):
-            for at, samples, padding in _sounding_pieces(
-                whole, items * processor.item_samples, rate
-            ):
+            window = min(items * processor.item_samples, round(whole.segment_seconds * rate))
+            for at, samples, padding in _sounding_pieces(whole, window, rate):
                 audio = Recording(np.pad(samples, (0, padding)), whole.label)
                 yield Piece(number, at / rate, (at + len(samples)) / rate, audio)
         elif isinstance(whole, Embedded):  # embeddings are independent only between windows

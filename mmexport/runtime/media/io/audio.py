@@ -43,6 +43,7 @@ class Recording:
     label: str
     rate: int | None = None  # an array's sampling rate; by default the model's
     allow_partial: bool = False
+    segment_seconds: float = MOST_AUDIO_HOURS * 3600  # the longest piece of a transcript
 
     def blocks(self, rate: int) -> Iterator[Array]:
         """Yields the samples in short blocks, with silence for a late start and for gaps."""
