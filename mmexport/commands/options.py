@@ -13,6 +13,8 @@ from mmexport.runtime.enums import Target
 from mmexport.runtime.errors import MMExportError, install_hint
 
 if TYPE_CHECKING:
+    from rich.progress import Progress
+
     from mmexport.runtime.options import LoadOptions
 
 FILE_LISTS = ("--image", "--video", "--audio")
@@ -24,7 +26,7 @@ def _files(flag: str, help: str) -> Any:
 
 BundlePath = Annotated[Path, Argument(metavar="BUNDLE", help="A folder that `build` wrote.")]
 Revision = Annotated[str | None, Option(help="Branch, tag or commit of a hub id.")]
-Images = Annotated[list[Path] | None, _files("--image", "One or more images.")]
+Images = Annotated[list[Path] | None, _files("--image", "One or more images or PDFs.")]
 Videos = Annotated[list[Path] | None, _files("--video", "One or more videos.")]
 Audio = Annotated[list[Path] | None, _files("--audio", "One or more recordings.")]
 Fps = Annotated[float | None, Option(help="Video frames to take per second. Default: the model's.")]
@@ -32,6 +34,29 @@ MaxFrames = Annotated[int | None, Option(min=1, help="The most frames to take fr
 AllowPartial = Annotated[
     bool, Option("--allow-partial", help="Take what there is of a file that was cut short.")
 ]
+Pages = Annotated[
+    str | None, Option(metavar="1-3,7", help="The pages to take of each PDF or TIFF. Default: all.")
+]
+TranslateTo = Annotated[
+    str | None, Option(metavar="LANGUAGE", help="Translate the audio: a name or ISO 639-1 code.")
+]
+Language = Annotated[
+    str | None, Option(help="The audio's language, for a model that would detect it.")
+]
+Template = Annotated[
+    str | None, Option(help="Another of the model's templates, such as CogVLM2's vqa.")
+]
+Thinking = Annotated[
+    bool | None, Option("--thinking/--no-thinking", help="Whether a model reasons first.")
+]
+JsonSchema = Annotated[
+    Path | None, Option(metavar="FILE", help="Answer in JSON that fits this schema.")
+]
+Choices = Annotated[
+    list[str] | None, Option(metavar="TEXT", help="Answer with one of these. Repeatable.")
+]
+RepetitionPenalty = Annotated[float | None, Option(help="1 is none.")]
+Seed = Annotated[int | None, Option(help="Makes sampling repeatable.")]
 System = Annotated[str | None, Option(help="System message.")]
 OneTarget = Annotated[Target | None, Option(help="Default: the bundle's fastest usable one.")]
 TowerBackend = Annotated[Target | None, Option(help="The tower's, in place of --target.")]
@@ -72,15 +97,22 @@ class MediaOptions:
     fps: float | None = None
     max_frames: int | None = None
     allow_partial: bool = False
+    pages: str | None = None
 
     @property
     def parts(self) -> list[dict[str, Any]]:
         """The media as message content parts: images first, then videos, then audio."""
         if not self.videos and (self.fps, self.max_frames) != (None, None):
             raise MMExportError("--fps and --max-frames need --video")
+        if self.pages is not None:
+            from mmexport.runtime.media.io.page_ranges import PageRanges
+
+            PageRanges.parse(self.pages, "--pages")  # so that an error names the option
+            if not self.images:
+                raise MMExportError("--pages needs --image")
         frames = {"fps": self.fps, "max_frames": self.max_frames}
         parts: list[dict[str, Any]] = [
-            *({"image": path} for path in self.images or []),
+            *({"image": path, "pages": self.pages} for path in self.images or []),
             *({"video": path, **frames} for path in self.videos or []),
             *({"audio": path} for path in self.audio or []),
         ]
@@ -156,6 +188,19 @@ def byte_size(option: str, text: str) -> int:
 
 def progress(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
+
+
+def progress_bar(transient: bool = False) -> "Progress":
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    columns, console = (*Progress.get_default_columns(), MofNCompleteColumn()), Console(stderr=True)
+    is_hidden = transient and not console.is_terminal  # or it would leave a blank line in a log
+    return Progress(*columns, console=console, transient=transient, disable=is_hidden)
+
+
+def reasoning_effort(thinking: bool | None) -> str | None:
+    return None if thinking is None else "medium" if thinking else "none"
 
 
 @contextmanager

@@ -15,24 +15,35 @@ from mmexport.commands.options import (
     AsJson,
     Audio,
     BundlePath,
+    Choices,
     DecoderBackend,
     Devices,
     DraftTokens,
     Fps,
     Images,
+    JsonSchema,
+    Language,
     MaxFrames,
     MediaOptions,
     ModelOrBundle,
     OneTarget,
+    Pages,
     PrefixCache,
+    RepetitionPenalty,
     Revision,
+    Seed,
     System,
+    Template,
+    Thinking,
     TowerBackend,
     TowerCache,
+    TranslateTo,
     Videos,
     bundle_for,
     load_options,
     progress,
+    progress_bar,
+    reasoning_effort,
 )
 from mmexport.runtime.errors import MMExportError
 
@@ -53,42 +64,30 @@ def run(
         str | None, Option(help="The question. Without one, audio is transcribed.")
     ] = None,
     images: Images = None,
+    pages: Pages = None,
     videos: Videos = None,
     audio: Audio = None,
     fps: Fps = None,
     max_frames: MaxFrames = None,
     allow_partial: AllowPartial = False,
-    translate_to: Annotated[
-        str | None,
-        Option(metavar="LANGUAGE", help="Translate the audio: a name or ISO 639-1 code."),
-    ] = None,
-    language: Annotated[
-        str | None, Option(help="The audio's language, for a model that would detect it.")
-    ] = None,
+    translate_to: TranslateTo = None,
+    language: Language = None,
     system: System = None,
-    template: Annotated[
-        str | None, Option(help="Another of the model's templates, such as CogVLM2's vqa.")
-    ] = None,
+    template: Template = None,
     chat_template_kwargs: Annotated[
         str, Option(metavar="JSON", help="The template's variables, as an object.")
     ] = "{}",
-    thinking: Annotated[
-        bool | None, Option("--thinking/--no-thinking", help="Whether a model reasons first.")
-    ] = None,
+    thinking: Thinking = None,
     max_new_tokens: Annotated[int | None, Option(help="Longest answer, in tokens.")] = None,
     temperature: Annotated[float | None, Option(help="0 is greedy.")] = None,
     top_k: Annotated[int | None, Option(help="Draw from this many tokens; 0 for all.")] = None,
     top_p: Annotated[float | None, Option(help="Draw from this share of probability.")] = None,
-    repetition_penalty: Annotated[float | None, Option(help="1 is none.")] = None,
-    seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
+    repetition_penalty: RepetitionPenalty = None,
+    seed: Seed = None,
     stop: Annotated[list[str] | None, Option(help="End before this text. Repeatable.")] = None,
-    json_schema: Annotated[
-        Path | None, Option(metavar="FILE", help="Answer in JSON that fits this schema.")
-    ] = None,
+    json_schema: JsonSchema = None,
     regex: Annotated[str | None, Option(help="Answer with text that this pattern matches.")] = None,
-    choice: Annotated[
-        list[str] | None, Option(metavar="TEXT", help="Answer with one of these. Repeatable.")
-    ] = None,
+    choice: Choices = None,
     min_p: Annotated[
         float | None, Option(help="Draw only tokens this likely, relative to the best.")
     ] = None,
@@ -124,7 +123,7 @@ def run(
     from mmexport.runtime.sampling.params import Settings, resolve_params
     from mmexport.runtime.serving.batch import OfflineBatch
 
-    media = MediaOptions(images, videos, audio, fps, max_frames, allow_partial)
+    media = MediaOptions(images, videos, audio, fps, max_frames, allow_partial, pages)
     if requests or output:
         if not (requests and output):
             raise MMExportError("--requests IN.jsonl and -o OUT.jsonl go together")
@@ -163,7 +162,7 @@ def run(
         logprobs=logprobs,
         json_schema=schema,
         chat_template_kwargs=variables,
-        reasoning_effort=None if thinking is None else "medium" if thinking else "none",
+        reasoning_effort=reasoning_effort(thinking),
         language=language,
         regex=regex,
         choices=choice or None,
@@ -185,15 +184,11 @@ def run(
 
 
 def _run_batch(batch: "OfflineBatch", model: "Executor", output: Path) -> None:
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
-
     if earlier := len(batch.results.records):
         progress(f"{output} has {earlier} of the answers already")
     if replaced := len(batch.results.replaced):
         progress(f"{replaced} answers no longer hold, and move to {batch.results.replaced_path}")
-    columns = *Progress.get_default_columns(), MofNCompleteColumn()
-    with Progress(*columns, console=Console(stderr=True)) as bar:
+    with progress_bar() as bar:
         task = bar.add_task("answering", total=batch.total, completed=earlier)
         batch.run(model, lambda: bar.advance(task))
     failed = [record for record in batch.results.records if "error" in record]
@@ -249,6 +244,7 @@ def encode(
     ],
     prompt: Annotated[str, Option(help="For a model that gives hidden states.")] = "",
     images: Images = None,
+    pages: Pages = None,
     videos: Videos = None,
     audio: Audio = None,
     fps: Fps = None,
@@ -267,7 +263,7 @@ def encode(
     from mmexport.runtime.media.io.embeddings import check_destination, save_arrays
 
     check_destination(output)
-    media = MediaOptions(images, videos, audio, fps, max_frames, allow_partial)
+    media = MediaOptions(images, videos, audio, fps, max_frames, allow_partial, pages)
     if not prompt and not media.parts:
         raise MMExportError(
             "there is nothing to encode: give --image, --video, --audio or --prompt"

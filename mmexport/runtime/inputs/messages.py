@@ -16,7 +16,9 @@ from mmexport.runtime.errors import MMExportError, first_problem
 from mmexport.runtime.inputs.json_requests import listed, parse_object
 from mmexport.runtime.media.io.audio import load_audio
 from mmexport.runtime.media.io.embeddings import holds_embeddings, load_embeddings
-from mmexport.runtime.media.io.image import UnreadImage, open_images
+from mmexport.runtime.media.io.image import UnreadImage, open_pages
+from mmexport.runtime.media.io.page_ranges import PageRanges
+from mmexport.runtime.media.io.pdf import FEWER_PAGES, MOST_PDF_PAGES, PdfPage
 from mmexport.runtime.media.io.sources import MOST_PARTS, MOST_PIXELS, MOST_PIXELS_IN_ALL
 from mmexport.runtime.media.io.video import FrameChoice, FrameList, load_video
 from mmexport.runtime.media.processors.registry import Media
@@ -136,6 +138,7 @@ class _PartReader:
 
     def __init__(self, origin: Origin, messages: int = 0) -> None:
         self._origin, self._count, self._pixels = origin, messages, 0
+        self._pdf_pages = 0
 
     def open(self, parts: Mapping[str, object]) -> list[_Opened]:
         opened = []
@@ -148,6 +151,12 @@ class _PartReader:
                     raise MMExportError(
                         f"with {where}, there are over {MOST_PARTS:,} messages, parts, pages and "
                         "frames, which is the most: send fewer"
+                    )
+                self._pdf_pages += isinstance(item, PdfPage)
+                if self._pdf_pages > MOST_PDF_PAGES:
+                    raise MMExportError(
+                        f"with {where}, there are over {MOST_PDF_PAGES} pages of PDF, which is the "
+                        f"most: {FEWER_PAGES}"
                     )
                 opened.append(item)
         return opened
@@ -193,9 +202,11 @@ def _read_turn(message: object, where: str, reader: _PartReader) -> tuple[str, l
 
 
 def _open_part(part: object, where: str, origin: Origin) -> Iterable[_Opened]:
-    """Opens a content part. Saved embeddings and a TIFF can give more than one item."""
+    """Opens a content part. Saved embeddings, a PDF and a TIFF can give more than one item."""
     if not isinstance(part, Mapping):
         raise MMExportError(f'{where} must be a dict, such as {{"type": "text", "text": "Hello"}}')
+    if part.get("type") == "file":
+        part = _file_as_image(part, where)
     given = [key for key in ("text", *_KINDS) if _is_given(part.get(key))]
     if "text" in given and len(given) > 1:
         raise MMExportError(f"{where} has both text and {given[1]}: give each a part of its own")
@@ -203,7 +214,9 @@ def _open_part(part: object, where: str, origin: Origin) -> Iterable[_Opened]:
     if name == "text":
         return [read_text(part.get("text"), where)]
     if not isinstance(name, str) or name not in _KINDS:
-        raise MMExportError(f"{where} has type {name!r}: use text, image, video or audio")
+        raise MMExportError(
+            f"{where} has type {name!r}: use text, image, video or audio, or file for a PDF"
+        )
     kind = _KINDS[name]
     inner = part.get(f"{kind}_url", part.get(f"input_{kind}"))
     if isinstance(inner, Mapping):  # some clients put options there
@@ -217,12 +230,15 @@ def _open_part(part: object, where: str, origin: Origin) -> Iterable[_Opened]:
     if holds_embeddings(source):
         if part.get("fps") or part.get("max_frames"):
             raise MMExportError("fps and max_frames cannot change a video that is already encoded")
+        if part.get("pages") is not None:
+            raise MMExportError("pages cannot choose among images that are already encoded")
         return load_embeddings(source, kind, where)
     if not isinstance(asked := part.get("allow_partial"), bool | None):
         raise MMExportError(f"{where} has allow_partial {asked!r:.80}: use true or false")
     allow_partial = bool(asked)
     if kind == "image":
-        return open_images(source, where, allow_partial)
+        pages = PageRanges.parse(part.get("pages"), f"{where}.pages")
+        return open_pages(source, where, pages, allow_partial)
     if kind == "audio":
         return [load_audio(source, where, part.get("sampling_rate"), allow_partial)]
     try:
@@ -230,6 +246,21 @@ def _open_part(part: object, where: str, origin: Origin) -> Iterable[_Opened]:
     except ValidationError as error:
         raise MMExportError(f"in {where}, {first_problem(error)}") from error
     return [load_video(source, where, choice, allow_partial)]
+
+
+def _file_as_image(part: Mapping[str, Any], where: str) -> dict[str, Any]:
+    """OpenAI's `file` part, which holds a PDF or an image, as an image part."""
+    file = part.get("file")
+    fields = {**file, **part} if isinstance(file, Mapping) else {**part, "image": file}
+    if fields.get("file_id"):
+        raise MMExportError(f"{where} has a file_id, and no files are kept here: send file_data")
+    source = {"image": fields.get("image"), "base64": fields.get("file_data")}
+    if all(each is None for each in source.values()):
+        raise MMExportError(
+            f'{where} holds no file: put its base64 in "file": {{"file_data": ...}}'
+        )
+    options = {name: fields.get(name) for name in ("pages", "allow_partial")}
+    return {"type": "image", **source, **options}
 
 
 def _is_given(value: object) -> bool:

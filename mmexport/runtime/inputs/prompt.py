@@ -14,6 +14,7 @@ from mmexport.runtime.errors import ContextLengthError, MMExportError
 from mmexport.runtime.inputs.chat_template import ChatTemplate
 from mmexport.runtime.inputs.messages import Turn
 from mmexport.runtime.inputs.rendering import NEW_TURN, RenderOptions
+from mmexport.runtime.media.io.pdf import FEWER_PAGES, PdfPage
 from mmexport.runtime.media.processors.base import PlannedMedia, Span
 from mmexport.runtime.media.processors.registry import Media, Processors, check_kinds, kind_of
 from mmexport.runtime.utils import Array
@@ -102,7 +103,7 @@ class PromptBuilder:
         else:
             ids = self.template.encode(conversation, expand, template, options)
         token_ids = np.array(ids + self._query_ids, np.int32)
-        self._check_length(len(token_ids), media)
+        self._check_length(len(token_ids), media, sum(isinstance(each, PdfPage) for each in items))
         is_media = np.isin(token_ids, self._media_ids)
         if is_media[: len(ids)].sum() != sum(item.tokens for item in media):
             raise MMExportError("the prompt has an image's markers where there is no image")
@@ -125,7 +126,7 @@ class PromptBuilder:
                 )
         return [given[kind].pop(0) for kind in kinds]
 
-    def _check_length(self, length: int, media: Sequence[PlannedMedia]) -> None:
+    def _check_length(self, length: int, media: Sequence[PlannedMedia], pages: int) -> None:
         manifest, limit = self._manifest, self._manifest.limits.max_context
         if length + manifest.writes_text <= limit:
             return
@@ -133,6 +134,8 @@ class PromptBuilder:
         if media:
             largest = max(media, key=lambda item: item.tokens)
             remedy = self._processors.by_kind[largest.kind].shorter_prompt
+        if pages > 1:
+            remedy = FEWER_PAGES
         if length + manifest.writes_text <= (most := manifest.ceilings.context):
             remedy = f"rebuild with --max-context {min(1 << length.bit_length(), most)} or {remedy}"
         answer = " with the answer" if manifest.writes_text else ""

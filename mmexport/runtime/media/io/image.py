@@ -1,7 +1,7 @@
 """Decodes an image, in any form that a message may hold, to upright RGB with square pixels."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
@@ -22,6 +22,8 @@ from mmexport.runtime.media.io.image_metadata import (
     spare_metadata,
     without_heif_exif,
 )
+from mmexport.runtime.media.io.page_ranges import PageRanges
+from mmexport.runtime.media.io.pdf import PdfPage, is_pdf, pdf_pages
 from mmexport.runtime.media.io.sources import (
     MOST_PARTS,
     MOST_PIXELS,
@@ -52,6 +54,8 @@ _JPEG_END = b"\xff\xd9"
 _STATE_SIZE = ("AVIF", "HEIF", "WEBP")
 _RAN_OUT = re.compile("truncated|not enough image data", re.IGNORECASE)  # in Pillow's words
 
+Picture = Image.Image | PdfPage  # what an image processor takes
+
 
 @dataclass
 class UnreadImage:
@@ -61,11 +65,12 @@ class UnreadImage:
     label: str
     allow_partial: bool = False
     page: tiff.Page | None = None
+    number: int = 1  # of the page
 
     def __post_init__(self) -> None:
         with _named_in_errors(self.label):
             if isinstance(self.source, np.ndarray):
-                height, width, _ = self.source.shape
+                height, width = self.source.shape[:2]
             else:
                 with self._opened() as (image, _):
                     width, height = square_size(image.size, pixel_aspect(image))
@@ -141,10 +146,37 @@ def open_images(source: object, where: str, allow_partial: bool = False) -> Iter
     label = label_of(source, "image", where)
     with _named_in_errors(label):
         located = _located(source)
+    yield from _images_in(located, label, PageRanges(), allow_partial)
+
+
+def open_pages(
+    source: object, where: str, wanted: PageRanges, allow_partial: bool
+) -> Iterable[UnreadImage | PdfPage]:
+    """The chosen pages of a PDF or a TIFF. Any other image is page 1."""
+    if isinstance(source, UnreadImage | PdfPage):
+        return [source]
+    label = label_of(source, "image", where)
+    with _named_in_errors(label):
+        located = _located(source)
+        if holds_pdf := isinstance(located, MediaSource) and is_pdf(located):
+            label = label_of(source, "PDF", where)
+    if not holds_pdf:
+        return _images_in(located, label, wanted, allow_partial)
+    assert isinstance(located, MediaSource)
+    with _named_in_errors(label):
+        return pdf_pages(located, label, wanted, allow_partial)
+
+
+def _images_in(
+    located: Image.Image | Array | MediaSource, label: str, wanted: PageRanges, allow_partial: bool
+) -> Iterator[UnreadImage]:
+    with _named_in_errors(label):
         pages = _pages(located, allow_partial) if isinstance(located, MediaSource) else []
-    for number, page in enumerate(pages or [None], 1):
+        numbers = wanted.among(len(pages) or 1)
+    for number in numbers:
         name = f"page {number} of {label}" if len(pages) > 1 else label
-        yield UnreadImage(located, name, allow_partial, page)
+        page = pages[number - 1] if pages else None
+        yield UnreadImage(located, name, allow_partial, page, number)
 
 
 def load_image(source: object, where: str) -> Image.Image:
@@ -215,11 +247,13 @@ def _located(source: object) -> Image.Image | Array | MediaSource:
         return source
     if not isinstance(source, np.ndarray):
         return locate(source, "PIL image or array")
-    if source.dtype != np.uint8 or source.ndim != 3 or source.shape[2] != 3:
+    array = source[:, :, 0] if source.shape[2:] == (1,) else source
+    if array.dtype != np.uint8 or array.ndim < 2 or array.shape[2:] not in ((), (3,), (4,)):
         raise ValueError(
-            f"the array is {source.dtype} {source.shape}, not uint8 (height, width, 3)"
+            f"the array is {source.dtype} {source.shape}, not uint8 (height, width, 3) for RGB, "
+            "(height, width, 4) for RGBA or (height, width) for grey"
         )
-    return source
+    return array
 
 
 def _add_heic_reader() -> None:
@@ -284,8 +318,15 @@ def _as_rgb(image: Image.Image, primaries: int, transfer: int) -> Image.Image:
     return tone_mapped(image if image.mode == "RGB" else image.convert("RGB"), primaries, transfer)
 
 
-def pixels_of(image: Image.Image) -> Iterator[bytes]:
+def rendered(picture: Picture) -> Image.Image:
+    return picture.read() if isinstance(picture, PdfPage) else picture
+
+
+def pixels_of(image: Picture) -> Iterator[bytes]:
     """Yields an image's size and then its pixels, strip by strip, for hashing."""
+    if isinstance(image, PdfPage):
+        yield from image.content()
+        return
     yield repr(image.size).encode()
     for top in range(0, image.height, _HASHED_ROWS):
         yield image.crop((0, top, image.width, min(top + _HASHED_ROWS, image.height))).tobytes()

@@ -187,6 +187,10 @@ class ImageProcessor(TowerProcessor[Spec]):
     def capped(self, tokens: int) -> Spec:
         """The spec with an image limit below `max_tokens`, in the source processor's own terms."""
 
+    @abstractmethod
+    def page_scale(self, width: float, height: float) -> float:
+        """The pixels for each point that give all the detail the model can use of a PDF's page."""
+
     def cap_source(self, image_processor: Any) -> None:
         """Lowers the settings of transformers' image processor to those of this spec."""
 

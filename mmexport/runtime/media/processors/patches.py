@@ -12,7 +12,8 @@ from mmexport.runtime.bundle.components import Profile, Range
 from mmexport.runtime.bundle.preprocessing import Grid, Patches, RotaryAngles
 from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.media.io.embeddings import Embedded
-from mmexport.runtime.media.io.image import pixels_of
+from mmexport.runtime.media.io.image import Picture, pixels_of, rendered
+from mmexport.runtime.media.io.pdf import POINTS_PER_INCH
 from mmexport.runtime.media.processors.base import (
     ImageProcessor,
     PlannedMedia,
@@ -30,11 +31,15 @@ from mmexport.runtime.utils import Array, in_parallel, shares_of
 
 MAX_ASPECT_RATIO = 200
 USUAL_IMAGE_TOKENS = 1024  # what an engine is tuned for
+PAGE_DPI = 200  # small print is legible, and tokens grow with the square of this
 
 
 class PatchProcessor(ImageProcessor[Patches]):
-    def plan(self, item: Image.Image, budget: int) -> PlannedMedia:
+    def plan(self, item: Picture, budget: int) -> PlannedMedia:
         return PatchedImage(self.spec, item)
+
+    def page_scale(self, width: float, height: float) -> float:
+        return min(math.sqrt(self.spec.max_pixels / (width * height)), PAGE_DPI / POINTS_PER_INCH)
 
     @property
     def max_tokens(self) -> int:
@@ -113,7 +118,7 @@ class PatchProcessor(ImageProcessor[Patches]):
 
 
 class PatchedImage(PlannedMedia):
-    def __init__(self, spec: Patches, image: Image.Image) -> None:
+    def __init__(self, spec: Patches, image: Picture) -> None:
         self._spec, self._image = spec, image
         rows, columns = token_grid(spec, *image.size)
         self.grid = (1, rows, columns)
@@ -124,7 +129,7 @@ class PatchedImage(PlannedMedia):
 
     def tower_batches(self, most: int) -> Iterator[TowerInputs]:
         spec = self._spec
-        yield patch_inputs(spec, [resize(self._image, self.resized_size, spec.pixels)])
+        yield patch_inputs(spec, [resize(rendered(self._image), self.resized_size, spec.pixels)])
 
 
 def token_grid(spec: Patches, width: int, height: int, frames: int = 1) -> tuple[int, int]:

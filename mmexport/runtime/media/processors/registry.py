@@ -4,13 +4,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from mmexport.runtime.bundle.components import Profile, Range
 from mmexport.runtime.bundle.preprocessing import KINDS, Kind, MediaSpecs
 from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.media.io.audio import Recording
 from mmexport.runtime.media.io.embeddings import Embedded
+from mmexport.runtime.media.io.image import Picture
+from mmexport.runtime.media.io.pdf import PdfPage
 from mmexport.runtime.media.io.video import Video
 from mmexport.runtime.media.processors.audio import AudioProcessor, ChunkProcessor, WindowProcessor
 from mmexport.runtime.media.processors.base import (
@@ -26,7 +27,7 @@ from mmexport.runtime.media.processors.tiles import EdgeTileProcessor, GridTileP
 from mmexport.runtime.media.processors.video import TiledVideoProcessor, VideoProcessor
 from mmexport.runtime.utils import Array
 
-Media = Image.Image | Video | Recording | Embedded
+Media = Picture | Video | Recording | Embedded
 
 # Keyed by a spec's `kind`.
 IMAGE_PROCESSORS: dict[str, type[ImageProcessor[Any]]] = {
@@ -73,6 +74,8 @@ class Processors:
         for index, item in enumerate(items):
             if isinstance(item, Embedded):
                 planned[index] = self._restore(item, width)
+            elif isinstance(item, PdfPage):
+                planned[index] = self.by_kind["image"].plan(self.sized(item), context)
             elif not isinstance(item, Video):
                 planned[index] = self.by_kind[kind_of(item)].plan(item, context)
         # Videos can shrink to fit, so they share the tokens that the other media leave.
@@ -82,6 +85,11 @@ class Processors:
             budget = max(room // len(videos), int(context * LEAST_VIDEO_SHARE))
             planned[index] = self.by_kind["video"].plan(items[index], budget)
         return [planned[index] for index in range(len(items))]
+
+    def sized(self, page: PdfPage) -> PdfPage:
+        """A page at the resolution that the model can use."""
+        assert self.image is not None
+        return page.scaled(self.image.page_scale(*page.points))
 
     def profile(self, context: int, batch: int) -> Profile:
         """The tower's shape ranges, covering all kinds of media."""
@@ -139,5 +147,5 @@ def check_kinds(specs: MediaSpecs, items: Sequence[Media]) -> None:
         raise MMExportError(
             f"the conversation has {images} images, and this model takes only "
             f"{specs.max_images}: ask about each in a conversation of its own. Each page of a "
-            "TIFF is an image"
+            "PDF or TIFF is an image"
         )

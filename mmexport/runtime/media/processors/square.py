@@ -3,13 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-from PIL import Image
-
 from mmexport.runtime.bundle.components import Profile, Range
 from mmexport.runtime.bundle.preprocessing import Grid, Square
 from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.media.io.embeddings import Embedded
-from mmexport.runtime.media.io.image import pixels_of
+from mmexport.runtime.media.io.image import Picture, pixels_of, rendered
 from mmexport.runtime.media.processors.base import (
     ImageProcessor,
     PlannedMedia,
@@ -32,8 +30,11 @@ class SquareProcessor(ImageProcessor[Square]):
         self.markers = self.wrapper = spec.markers or ()
         self.min_tokens = spec.tokens
 
-    def plan(self, item: Image.Image, budget: int) -> PlannedMedia:
+    def plan(self, item: Picture, budget: int) -> PlannedMedia:
         return SquareImage(self.spec, item)
+
+    def page_scale(self, width: float, height: float) -> float:
+        return self.spec.size[0] / min(width, height)
 
     def prompt_text(self, item: PlannedMedia, placeholder: str) -> str:
         text = placeholder * (item.tokens - len(self.markers))
@@ -73,7 +74,7 @@ class SquareProcessor(ImageProcessor[Square]):
 
 
 class SquareImage(PlannedMedia):
-    def __init__(self, spec: Square, image: Image.Image) -> None:
+    def __init__(self, spec: Square, image: Picture) -> None:
         self._spec, self._image = spec, image
         self.grid = (1, 1, spec.tokens)
         self.resized_size = spec.size
@@ -86,6 +87,6 @@ class SquareImage(PlannedMedia):
         return pixels_of(self._image)
 
     def tower_batches(self, most: int) -> Iterator[TowerInputs]:
-        spec = self._spec
-        planes = normalise(resize(self._image, self.resized_size, spec.pixels), spec.pixels)
+        spec, image = self._spec, rendered(self._image)
+        planes = normalise(resize(image, self.resized_size, spec.pixels), spec.pixels)
         yield {"pixels": planes.reshape(1, 3, spec.side, spec.token_edge, -1)}

@@ -13,7 +13,7 @@ from mmexport.runtime.bundle.components import Profile, Range
 from mmexport.runtime.bundle.preprocessing import Grid, Pixels, TileGrid, Tiles
 from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.media.io.embeddings import Embedded
-from mmexport.runtime.media.io.image import pixels_of
+from mmexport.runtime.media.io.image import Picture, pixels_of, rendered
 from mmexport.runtime.media.processors.base import (
     ImageProcessor,
     PlannedMedia,
@@ -113,7 +113,10 @@ class EdgeTileProcessor(TileProcessor[Tiles]):
         across = math.ceil(self.spec.longest_edge / self.spec.tile_size)
         return across**2 + 1 if self.spec.split and across > 1 else 1
 
-    def plan(self, item: Image.Image, budget: int) -> PlannedMedia:
+    def page_scale(self, width: float, height: float) -> float:
+        return self.spec.longest_edge / max(width, height)
+
+    def plan(self, item: Picture, budget: int) -> PlannedMedia:
         spec, tile = self.spec, self.spec.tile_size
         first = scaled(item.size, spec.longest_edge)
         size = _in_whole_tiles(first, tile) if spec.split else (tile, tile)
@@ -141,7 +144,10 @@ class GridTileProcessor(TileProcessor[TileGrid]):
     def max_tiles(self) -> int:
         return self.spec.max_tiles + (self.spec.max_tiles > 1)
 
-    def plan(self, item: Image.Image, budget: int) -> PlannedMedia:
+    def page_scale(self, width: float, height: float) -> float:
+        return self.spec.tile_size * math.sqrt(self.spec.max_tiles / (width * height))
+
+    def plan(self, item: Picture, budget: int) -> PlannedMedia:
         spec, tile, (width, height) = self.spec, self.spec.tile_size, item.size
         best, least = (1, 1), math.inf
         for count in range(spec.min_tiles, spec.max_tiles + 1):
@@ -163,7 +169,7 @@ class GridTileProcessor(TileProcessor[TileGrid]):
 
 class TiledImage(PlannedMedia):
     def __init__(
-        self, spec: Tiles | TileGrid, image: Image.Image, size: Size, first_size: Size | None = None
+        self, spec: Tiles | TileGrid, image: Picture, size: Size, first_size: Size | None = None
     ) -> None:
         """With a `first_size`, the image goes through each size in turn, the overview's last."""
         self._spec, self._image, self._first_size, self.resized_size = spec, image, first_size, size
@@ -175,7 +181,7 @@ class TiledImage(PlannedMedia):
         return pixels_of(self._image)
 
     def tower_batches(self, most: int) -> Iterator[TowerInputs]:
-        tile, pixels, image = self._spec.tile_size, self._spec.pixels, self._image
+        tile, pixels, image = self._spec.tile_size, self._spec.pixels, rendered(self._image)
         # Resizing twice is slower than once, but it is what some models were trained on.
         first = resize(image, self._first_size or image.size, pixels)
         whole = resize(first, self.resized_size, pixels)

@@ -116,4 +116,8 @@ def _part(part: object, where: str) -> object:
             return {"type": "text", "text": text}
         case {"type": "input_image", "image_url": url}:
             return {"type": "image_url", "image_url": url}
+        case {"type": "input_file", "file_url": str(url), **options}:
+            return {"type": "file", "file": url, **options}
+        case {"type": "input_file", **file}:
+            return {"type": "file", "file": file}
     return part
