@@ -89,7 +89,7 @@ def test_transparency_is_white_and_deep_grey_is_scaled(encoded, colour):
         ([{"role": "user"}], "needs content"),
         ([{"role": "user", "content": "\ud800"}], "not valid Unicode"),
         (with_part({"type": "text", "text": 3}), r"content\[0\] needs a string"),
-        (with_part({"type": "file", "file": "a.pdf"}), "use text, image, video or audio"),
+        (with_part({"type": "document", "document": "a.pdf"}), "use text, image, video or audio"),
         ([{"role": "user", "image": CAT, "content": "x"}], 'its image beside "content"'),
         ([{"role": "user", "videos": ["a.mp4"], "content": "x"}], 'its video beside "content"'),
         (with_part({"image": CAT, "text": "x"}), "both text and image"),

@@ -21,6 +21,7 @@ from mmexport.runtime.enums import Precision
 from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.inputs.messages import Turn
 from mmexport.runtime.media.io.audio import Recording
+from mmexport.runtime.media.io.pdf import PdfPage
 from mmexport.runtime.media.processors.registry import Media, Processors
 from mmexport.runtime.utils import Array
 
@@ -139,6 +140,8 @@ class Reference:
         return inputs.to(self.model.device, dtype=self.model.dtype)
 
     def _part(self, part: str | Media) -> dict[str, object]:
+        if isinstance(part, PdfPage):
+            part = Processors(self._manifest.media).sized(part).read()
         if isinstance(part, str | Image.Image):
             kind = "text" if isinstance(part, str) else "image"
             return {"type": kind, kind: part}
