@@ -1,10 +1,12 @@
 """`mmexport run --requests`: answers each line of a JSONL file, resuming an earlier run."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from filelock import FileLock, Timeout
 
@@ -20,11 +22,14 @@ from mmexport.runtime.sampling.params import SamplingParams, template_of
 from mmexport.runtime.serving.result_file import ResultFile, ResultLine, check_output
 from mmexport.runtime.serving.result_keys import IDS, Key, Keys
 
+Item = TypeVar("Item")
+Value = TypeVar("Value")
+
 
 @contextmanager
-def _only_writer_of(output: Path) -> Iterator[None]:
+def only_writer_of(output: Path, beside: Path | None = None) -> Iterator[None]:
     """Lock a file beside the output, which is itself replaced. A killed run's lock is released."""
-    real = output.resolve()
+    real = (beside or output).resolve()
     lock = FileLock(real.with_name(f".{real.name}.lock"), thread_local=False)
     try:
         lock.acquire(blocking=False)
@@ -38,6 +43,34 @@ def _only_writer_of(output: Path) -> Iterator[None]:
         with suppress(OSError):  # Windows deletes it on release
             Path(lock.lock_file).unlink()
         lock.release()
+
+
+def answer_all(
+    model: Executor,
+    items: Iterable[Item],
+    answer: Callable[[Item, Ticket], Value],
+    on_answer: Callable[[Value], object],
+) -> None:
+    """Keeps the model's batch full, and calls `on_answer` on the caller's thread."""
+    workers = model.manifest.limits.max_batch + PREPARED_AHEAD
+    pending: dict[Future[Value], Ticket] = {}
+
+    def collect(leaving: int) -> None:
+        while len(pending) > leaving:
+            for future in wait(pending, return_when=FIRST_COMPLETED).done:
+                on_answer(future.result())
+                del pending[future]
+
+    with ThreadPoolExecutor(workers) as threads:
+        try:
+            for item in items:
+                collect(workers - 1)
+                ticket = model.admission.ticket()
+                pending[threads.submit(answer, item, ticket)] = ticket
+            collect(0)
+        finally:
+            for ticket in pending.values():
+                ticket.cancel()
 
 
 class OfflineBatch:
@@ -62,7 +95,7 @@ class OfflineBatch:
         self._digest = digest_of_input(requests)
         check_output(output)
         with ExitStack() as stack:
-            stack.enter_context(_only_writer_of(output))
+            stack.enter_context(only_writer_of(output))
             if not (lines := list(map(self._keys.read, read_lines(requests)))):
                 raise MMExportError(f"{requests} holds no requests")
             self.total, self.results = len(lines), ResultFile(output, self._keys, lines)
@@ -72,26 +105,12 @@ class OfflineBatch:
         self._lock.close()
 
     def run(self, model: Executor, on_answer: Callable[[], object]) -> None:
-        workers = model.manifest.limits.max_batch + PREPARED_AHEAD
-        pending: dict[Future[ResultLine], Ticket] = {}
+        def add(record: ResultLine) -> None:
+            self.results.add(record)
+            on_answer()
 
-        def collect(leaving: int) -> None:
-            while len(pending) > leaving:
-                for future in wait(pending, return_when=FIRST_COMPLETED).done:
-                    self.results.add(future.result())
-                    del pending[future]
-                    on_answer()
-
-        with closing(self), self.results.open(), ThreadPoolExecutor(workers) as threads:
-            try:
-                for line in self._unanswered():
-                    collect(workers - 1)
-                    ticket = model.admission.ticket()
-                    pending[threads.submit(self._answer, model, line, ticket)] = ticket
-                collect(0)
-            finally:
-                for ticket in pending.values():
-                    ticket.cancel()
+        with closing(self), self.results.open():
+            answer_all(model, self._unanswered(), partial(self._answer, model), add)
         if digest_of_input(self._requests) != self._digest:
             raise MMExportError(f"{self._requests} changed during the run: run the command again")
 

@@ -76,6 +76,19 @@ def label_of(fields: Mapping[str, Any], number: int) -> str:
     return repr([fields[name] for name in IDS if fields.get(name) is not None] or number)
 
 
+def digest_of_model(manifest: Manifest) -> str:
+    """A digest of all in a bundle that its answers depend on."""
+    # Defaults are left out, so that a release with one more field still resumes the file.
+    rules = manifest.model_dump(mode="json", exclude=_NOT_THE_MODEL, exclude_defaults=True)
+    files = [name for c in manifest.components for name in (c.weights, c.portable_graph)]
+    digests = [manifest.digests.get(name) for name in (*files, TOKENIZER_FILE)]
+    return digest_of_fields([rules, digests])
+
+
+def digests_of_adapter(folder: Path) -> list[str]:
+    return [digest_of_input(file) for file in sorted(folder.glob("adapter_*.*"))]
+
+
 class Keys:
     def __init__(
         self,
@@ -85,18 +98,11 @@ class Keys:
         template: str | None,
         adapters: Mapping[str, Path] = {},
     ) -> None:
-        self._adapters = {
-            name: [digest_of_input(file) for file in sorted(folder.glob("adapter_*.*"))]
-            for name, folder in adapters.items()
-        }
+        self._adapters = {name: digests_of_adapter(folder) for name, folder in adapters.items()}
         self.file = key_of(requests.name)[:4]
         self._defaults, self._template = defaults, template
         self._default_template = manifest.prompt.default_template
-        # Defaults are left out, so that a release with one more field still resumes the file.
-        rules = manifest.model_dump(mode="json", exclude=_NOT_THE_MODEL, exclude_defaults=True)
-        files = [name for c in manifest.components for name in (c.weights, c.portable_graph)]
-        digests = [manifest.digests.get(name) for name in (*files, TOKENIZER_FILE)]
-        self._bundle = digest_of_fields([rules, digests])
+        self._bundle = digest_of_model(manifest)
         weights = [each.export.digests.get(each.weights) for each in manifest.components]
         parts = manifest.media, manifest.prompt, defaults
         settings = [each.model_dump_json(exclude_defaults=True) for each in parts]

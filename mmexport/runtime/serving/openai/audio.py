@@ -1,6 +1,5 @@
 """`/v1/audio/transcriptions` and `/v1/audio/translations`."""
 
-import html
 import math
 import zlib
 from collections.abc import Mapping, Sequence
@@ -22,6 +21,7 @@ from mmexport.runtime.sampling.vocabulary import Vocabulary
 from mmexport.runtime.serving.openai.chat import token_object
 from mmexport.runtime.serving.openai.http import Event, Reply, json_response
 from mmexport.runtime.serving.service import Service
+from mmexport.runtime.serving.subtitles import subtitles
 
 FORMATS = ("json", "text", "verbose_json", "srt", "vtt")
 # Accepted from any client, and used only by a model that names the language.
@@ -67,7 +67,8 @@ async def transcribe(service: Service, translates: bool, request: Request) -> Re
         task = "translate" if translates else "transcribe"
         spoken = language or result.language or stated or "unknown"
         return json_response({"task": task, "language": spoken, **transcript.verbose(result)})
-    return PlainTextResponse(f"{result.text}\n" if kind == "text" else _subtitles(result, kind))
+    cues = ((each.start, each.end, each.text) for each in result.segments)
+    return PlainTextResponse(f"{result.text}\n" if kind == "text" else subtitles(cues, kind))
 
 
 async def _read_form(request: Request) -> tuple[bytes, dict[str, Any]]:
@@ -165,18 +166,3 @@ class _Transcript:
         if not self._shows_logprobs:
             return {}
         return {"logprobs": [token_object(self._vocabulary, each) for each in logprobs]}
-
-
-def _subtitles(result: Result, kind: str) -> str:
-    def clock(seconds: float) -> str:
-        minutes, milliseconds = divmod(round(seconds * 1000), 60_000)
-        text = f"{minutes // 60:02}:{minutes % 60:02}:{milliseconds / 1000:06.3f}"
-        return text.replace(".", ",") if kind == "srt" else text
-
-    cues = ["WEBVTT\n"] if kind == "vtt" else []
-    spoken = (segment for segment in result.segments if segment.text.strip())
-    for number, segment in enumerate(spoken, 1):
-        text = " ".join(segment.text.split())  # a blank line would end the cue
-        text = html.escape(text, quote=False) if kind == "vtt" else text
-        cues.append(f"{number}\n{clock(segment.start)} --> {clock(segment.end)}\n{text}\n")
-    return "\n".join(cues)
