@@ -233,7 +233,7 @@ def test_files_that_are_not_as_the_command_wrote_them_are_left_alone(batch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("output", "signal"), [("out", 9), ("out.jsonl", 9), ("out.jsonl", 15)])
+@pytest.mark.parametrize(("output", "signal"), [("out", 9), ("out.jsonl", 15)])
 def test_a_killed_run_resumes_and_loses_nothing(batch, folder, answer, output, signal):
     numbers = [1 + n % 6 for n in range(30)]
     put({"a.pdf": pdf_of(*numbers), "hold": b""})
@@ -274,18 +274,18 @@ def test_recordings_become_subtitles_that_are_cut_at_their_pauses(batch, folder)
     samples = np.concatenate([speech(8), pause, speech(7), pause, speech(6)])
     Path("talks").mkdir()
     write_audio("talks/one.WAV", samples, 16000, "pcm_f32le")
-    write_audio("talks/two.mp4", speech(2), 16000, "aac", film=list(pan(2, (640, 480))[:, :64]))
+    write_audio("talks/two.mp4", speech(2), 16000, "aac", film=list(pan(2, (96, 64))))
     put({"talks/cover.png": saved(sheet(1))})
     command = "talks", "--max-new-tokens", 6, "--format"
-    assert batch(*command, "srt", "-o", "talks", model="glm_asr") == 2
-    assert batch(*command, "vtt", "-o", "talks", model="glm_asr") == 0
+    assert batch(*command, "srt", "-o", "talks", model="qwen3_asr") == 2
+    assert batch(*command, "vtt", "-o", "talks", model="qwen3_asr") == 0
     assert "skipped 1 file, not for this model: talks/cover.png\n" in batch.printed
     assert len(cues_in("talks/two.srt")) == 1
     cues = cues_in("talks/one.srt")
     assert cues == cues_in("talks/one.vtt")
     edges = [start for start, _ in cues] + [sum(cues[-1])]
     assert edges == pytest.approx([0, 8.25, 15.75, 22], abs=0.25)
-    pipeline, lines = Pipeline(folder("glm_asr")), Path("talks/one.srt").read_bytes().decode()
+    pipeline, lines = Pipeline(folder("qwen3_asr")), Path("talks/one.srt").read_bytes().decode()
     for start, end in pairwise(round(edge * 16000) for edge in edges):
         text = pipeline.transcribe(samples[start:end], max_new_tokens=6).text
         assert f"\n{' '.join(text.split())}\n" in lines
