@@ -1,6 +1,7 @@
 """The `batch` command, which asks one question about each file or page in a folder."""
 
 from contextlib import closing
+from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -237,7 +238,8 @@ def _run(job: "FolderJob", model: "Executor | None") -> None:
 def _summarise(job: "FolderJob", output: Path) -> None:
     summary = job.summary()
     if summary.cut_off:
-        places = _listed(list(map(_place_of, summary.cut_off)), "; ")
+        by_file = groupby(summary.cut_off, lambda task: task.input)
+        places = _listed([_place_of(*tasks) for _, tasks in by_file], "; ")
         progress(f"cut off by --max-new-tokens or the bundle's --max-context: {places}")
     if summary.failed:
         progress(_listed([_failure(task, error) for task, error in summary.failed], "\n"))
@@ -248,9 +250,11 @@ def _summarise(job: "FolderJob", output: Path) -> None:
     progress(line)
 
 
-def _place_of(task: "Task") -> str:
-    path = task.input.found.path
-    return f"{path}, page {task.page}" if len(task.input.tasks) > 1 else str(path)
+def _place_of(*tasks: "Task") -> str:
+    """A file, with the pages of these tasks if it has several."""
+    item, pages = tasks[0].input, _listed([str(task.page) for task in tasks], ", ")
+    suffix = f", page{'s' * (len(tasks) > 1)} {pages}" if len(item.tasks) > 1 else ""
+    return f"{item.found.path}{suffix}"
 
 
 def _failure(task: "Task", error: str) -> str:
