@@ -57,7 +57,7 @@ def batch(
     bundle: ModelOrBundle,
     paths: Annotated[
         list[str],
-        Argument(metavar="PATH...", help="Folders, files or quoted patterns, as in 'scans/*.pdf'."),
+        Argument(metavar="PATH", help="Folders, files or quoted patterns, as in 'scans/*.pdf'."),
     ],
     output: Annotated[
         Path,

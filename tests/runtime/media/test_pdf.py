@@ -191,6 +191,8 @@ REFUSALS = {
     "cut short": lambda: pages(SAVED_AS["for the web"][:-900]),
     "it is cut short": lambda: pages(THREE[:900] + bytes(len(THREE))),
     "damaged PDF": lambda: pages(b"%PDF-1.7\nnothing\n%%EOF"),
+    "known image format, nor a PDF": lambda: pages(b"<html>Please log in</html>"),
+    "pages cannot be frames": lambda: read_parts({"it": {"video": [THREE]}}),
     "dynamic XFA form": lambda: pages(edited(THREE, _as_xfa)),
     "ends at page 3, and the first page asked for is 4": lambda: pages(THREE, pages="4-"),
     "1,001 items, and the most is 1,000": lambda: pages(THREE, pages=[1] * 1001),

@@ -4,7 +4,6 @@ import csv
 import io
 import json
 import os
-import re
 import subprocess
 import sys
 from functools import cache
@@ -102,7 +101,7 @@ def test_each_page_of_a_mixed_folder_gets_its_answer_or_its_error_in_order(batch
     with pytest.raises(MMExportError, match=r"out\.jsonl: 6 answered, .*; 2 failed"):
         batch("in", *QUESTION, "-o", "out.jsonl")
     empty, refused, *answered = rows()
-    assert re.search(r"in/empty\.jpg: it is not in a known", empty["error"])
+    assert empty["error"] == "in/empty.jpg is empty"
     assert "PDF in/locked: it is locked" in refused["error"]
     assert [(each["file"], each["page"], each["text"]) for each in answered] == [
         ("in/Scan2.tif", 1, answer(4)),
@@ -176,6 +175,14 @@ def test_only_what_changed_is_asked_again_and_no_answer_is_lost(batch, answer):
     assert rows("in/out.jsonl")[0]["text"] == answer(4, prompt="Say.")
     assert batch(*command) == 0
     assert [each["text"] for each in rows("in/out.jsonl")] == [answer(4), answer(1), answer(2)]
+
+
+def test_a_table_that_another_prompt_leaves_the_same_is_set_aside_only_once(batch):
+    put({"in/misnamed.mp3": pdf_of(1)})
+    for prompt, asked in (("Read.", 1), ("Say.", 1), ("Say.", 0)):
+        assert batch("in", "--prompt", prompt, "--choice", "letter", "-o", "out.csv") == asked
+    assert table(Path("out.csv").read_bytes())[1] == ["in/misnamed.mp3", "1", "letter", ""]
+    assert [path.name for path in Path().glob("*replaced*")] == ["out.replaced-1.csv"]
 
 
 def test_documents_come_out_one_file_each_and_only_whole(batch, answer):

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
-from typing import IO, Any
+from typing import IO, Any, TypeGuard
 
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
@@ -145,7 +145,8 @@ def open_images(source: object, where: str, allow_partial: bool = False) -> Iter
     """Yields an image, or each page of a TIFF."""
     label = label_of(source, "image", where)
     with _named_in_errors(label):
-        located = _located(source)
+        if _is_pdf(located := _located(source)):
+            raise ValueError("it is a PDF, whose pages cannot be frames: give it as an image")
     yield from _images_in(located, label, PageRanges(), allow_partial)
 
 
@@ -158,13 +159,14 @@ def open_pages(
     label = label_of(source, "image", where)
     with _named_in_errors(label):
         located = _located(source)
-        if holds_pdf := isinstance(located, MediaSource) and is_pdf(located):
-            label = label_of(source, "PDF", where)
-    if not holds_pdf:
-        return _images_in(located, label, wanted, allow_partial)
-    assert isinstance(located, MediaSource)
-    with _named_in_errors(label):
+        if not _is_pdf(located):
+            return _images_in(located, label, wanted, allow_partial)
+    with _named_in_errors(label := label_of(source, "PDF", where)):
         return pdf_pages(located, label, wanted, allow_partial)
+
+
+def _is_pdf(located: object) -> TypeGuard[MediaSource]:
+    return isinstance(located, MediaSource) and is_pdf(located)
 
 
 def _images_in(
@@ -233,7 +235,8 @@ def _named_in_errors(label: str) -> Iterator[None]:
     try:
         yield
     except UnidentifiedImageError as error:
-        raise MMExportError(f"cannot read {label}: it is not in a known image format") from error
+        reason = "it is not in a known image format, nor a PDF"
+        raise MMExportError(f"cannot read {label}: {reason}") from error
     except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
         most = min(2 * (Image.MAX_IMAGE_PIXELS or MOST_PIXELS), MOST_PIXELS)
         reason = f"it has over {most:,} pixels, which is the most: scale it down"

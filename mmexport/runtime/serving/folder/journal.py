@@ -64,7 +64,8 @@ class Journal:
             file.writelines(content)
             file.flush()
             name, digest = self._name_of(path), digest_of(Path(file.name), afresh=True)
-            if digest not in self._written.get(name, ()):
+            start = self._written.get(name, {}).get(digest)
+            if start is None or self._entry_at(start)["keys"] != keys:
                 self._append({"output": name, "digest": digest, "keys": keys})
 
     def _name_of(self, path: Path) -> str:

@@ -90,8 +90,8 @@ class Tasks:
         item = Input(found, kind or self._kinds[0])
         try:
             item.stamp = _stamp_of_readable(found.path)
-            if item.kind == "image" and is_pdf(found.path):
-                kind = "image"  # whatever its name
+            if "image" in self._kinds and is_pdf(found.path):
+                kind = item.kind = "image"  # whatever its name
             if kind not in (None, *self._kinds):
                 raise MMExportError(
                     f"this model takes no {kind}, only {' and '.join(self._kinds)} input"
@@ -113,6 +113,8 @@ class Tasks:
     def _tasks_of(self, item: Input) -> list[Task]:
         path, question = item.found.path, self._question
         tasks = [Task(item)]
+        if not path.stat().st_size:
+            raise MMExportError(f"{path} is empty")
         if item.kind == "audio":
             load_audio(path, "a file", None, question.allow_partial)  # which checks its header
         elif item.kind == "image":
