@@ -1,6 +1,6 @@
 """Feeds a prompt to a decoder in chunks, for its next token or for its hidden states."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import pairwise
 
 import numpy as np
@@ -82,7 +82,10 @@ class StateRunner:
         self.cache = runner.new_cache(1)
         self._angles = RotaryAngles(manifest.positions.rotary)
 
-    def states(self, prompt: Prompt, media: Tensor | None) -> dict[str, Array]:
+    def states(
+        self, prompt: Prompt, media: Tensor | None, check: Callable[[], None] = lambda: None
+    ) -> dict[str, Array]:
+        """`check` is called after each chunk, and raises to stop the run."""
         runner, rows, slot = self.runner, range(len(prompt)), (self.cache, 0)
         finals, directs = [], []
         try:
@@ -93,6 +96,7 @@ class StateRunner:
                     raise non_finite_error(runner.component.name)
                 finals.append(final[0])
                 directs.append(direct[0])
+                check()
         except BaseException:
             self.cache.wipe(0)
             raise
