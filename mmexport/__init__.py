@@ -3,18 +3,27 @@
 from typing import TYPE_CHECKING, Any
 
 from mmexport.runtime import __version__ as __version__
-from mmexport.runtime.errors import MMExportError, QueueFullError
+from mmexport.runtime.errors import (
+    CancelledError,
+    MMExportError,
+    QueueFullError,
+    RequestTimeoutError,
+)
 
 if TYPE_CHECKING:
+    from mmexport.runtime.executor.calls import CancelToken
     from mmexport.runtime.pipeline import Pipeline
     from mmexport.runtime.result import Logprob, Result, Segment, ToolCall
     from mmexport.runtime.tower import Tower, TowerOutput
 
 __all__ = [
+    "CancelToken",
+    "CancelledError",
     "Logprob",
     "MMExportError",
     "Pipeline",
     "QueueFullError",
+    "RequestTimeoutError",
     "Result",
     "Segment",
     "ToolCall",

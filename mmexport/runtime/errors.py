@@ -29,8 +29,14 @@ class QueueFullError(MMExportError):
 
 
 class CancelledError(MMExportError):
+    """The request was cancelled, or its model was closed, before it ended."""
+
     def __init__(self, message: str = "the request was cancelled") -> None:
         super().__init__(message)
+
+
+class RequestTimeoutError(MMExportError, TimeoutError):
+    """The request did not end within its timeout, and was stopped."""
 
 
 class ModelFault(MMExportError):

@@ -2,20 +2,23 @@
 
 import os
 import threading
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
-from mmexport.runtime.backends.base import HOST, Tensor, host_view
+from mmexport.runtime.backends.base import HOST, Memory, Tensor, host_view
 from mmexport.runtime.backends.cuda_memory import CudaMemory
 from mmexport.runtime.backends.dlpack import DLPackTensor, borrow
 from mmexport.runtime.bundle.folder import Bundle
 from mmexport.runtime.bundle.preprocessing import Grid
 from mmexport.runtime.errors import MMExportError
+from mmexport.runtime.executor.admission import Ticket
+from mmexport.runtime.executor.calls import Call, CancelToken, LoadedModel
 from mmexport.runtime.executor.executor import Executor
 from mmexport.runtime.inputs.messages import read_parts
 from mmexport.runtime.media.io.embeddings import Embedded, fingerprint_of
@@ -69,7 +72,7 @@ class TowerOutput:
     fingerprint: Array | None = field(default=None, repr=False)
 
 
-class Tower:
+class Tower(LoadedModel):
     """A bundle's vision or audio encoder and its projector. Thread-safe."""
 
     def __init__(
@@ -84,45 +87,88 @@ class Tower:
         options = LoadOptions.of(
             tower_backend=backend, devices=None if device is None else [device]
         )
-        executor = Executor.load(opened, options, decoder=False)
+        super().__init__(Executor.load(opened, options, decoder=False))
         self._manifest, self._processors = opened.manifest, Processors(opened.manifest.media)
-        self._runner, self._target = executor.tower, executor.selected.tower
-        self._memory = self._runner.runner.last_memory
         self._fingerprint = fingerprint_of(opened.manifest)
         self._lock = threading.Lock()
 
     @property
     def backend(self) -> str:
         """The target that runs the tower."""
-        return str(self._target)
+        return str(self._selected.tower)
 
     def __call__(
-        self, inputs: Any, grid_thw: Any = None, *, stream: Any = None
+        self,
+        inputs: Any,
+        grid_thw: Any = None,
+        *,
+        stream: Any = None,
+        timeout: float | None = None,
+        cancel: CancelToken | None = None,
     ) -> list[TowerOutput]:
         """Encode a list of media, or one tensor from the source model's own processor."""
+        may_stop = timeout is not None or cancel is not None
+        with closing(Call(self, timeout, cancel)) as call:
+            return call.run(partial(self._encode, inputs, grid_thw, stream, call.ticket, may_stop))
+
+    async def acall(
+        self,
+        inputs: Any,
+        grid_thw: Any = None,
+        *,
+        stream: Any = None,
+        timeout: float | None = None,
+        cancel: CancelToken | None = None,
+    ) -> list[TowerOutput]:
+        """A call for asyncio. Cancelling its task stops the work."""
+        with closing(Call(self, timeout, cancel)) as call:
+            return await call.arun(
+                partial(self._encode, inputs, grid_thw, stream, call.ticket, True)
+            )
+
+    @property
+    def _memory(self) -> Memory:
+        return self._executor.tower.runner.last_memory
+
+    def _encode(
+        self, inputs: Any, grid_thw: Any, stream: Any, ticket: Ticket, may_stop: bool
+    ) -> list[TowerOutput]:
         is_tensor = hasattr(inputs, "__dlpack__") and getattr(inputs, "dtype", None) != np.uint8
         if is_tensor:
-            return self._encode_tensor(inputs, grid_thw, stream)
+            with ticket.holding(self._lock), self._on(stream):
+                runs, items = self._plan_tensor(inputs, grid_thw)
+                return self._cut(self._run(runs, ticket, may_stop), items)
         if grid_thw is not None:
             raise MMExportError("grid_thw goes with a preprocessed tensor, not with media")
         media = self._plan(inputs if isinstance(inputs, list | tuple) else [inputs])
         runs, order = batched(media)
-        with self._lock, self._on(stream):
-            rows = self._runner.encode(runs)
+        with ticket.holding(self._lock), self._on(stream):
+            rows = self._run(runs, ticket, may_stop)
         grids = [self._processors.by_kind[item.kind].output_grid(item) for item in media]
         outputs = self._cut(rows, [(media[index].tokens, grids[index]) for index in order])
         return [output for _, output in sorted(zip(order, outputs, strict=True))]
 
-    def _encode_tensor(self, tensor: Any, grid_thw: Any, stream: Any) -> list[TowerOutput]:
-        with self._lock, self._on(stream):
-            values = borrow(tensor, self._memory)
-            if values.dtype.name not in ("float64", "float32", "float16", "bfloat16"):
-                raise MMExportError(
-                    f"the tensor is {values.dtype}: preprocessed values are floating-point, and "
-                    "images go in a list"
-                )
-            runs, items = self._processors.tower.plan_tensor(values, grid_thw)
-            return self._cut(self._runner.encode(runs), items)
+    def _run(self, runs: Sequence[PlannedMedia], ticket: Ticket, may_stop: bool) -> Tensor | None:
+        def checked(run: Callable[..., int], *arguments: object) -> int:
+            ticket.check()
+            return run(*arguments)
+
+        # On a CPU, a batch is no faster than its tiles one by one, between which a call can stop.
+        runner, batch = self._executor.tower, 1 if may_stop and self._memory is HOST else None
+        return runner.encode(
+            runs, encode_item=partial(runner.encode_item, batch=batch, call=checked)
+        )
+
+    def _plan_tensor(
+        self, tensor: Any, grid_thw: Any
+    ) -> tuple[Sequence[PlannedMedia], Sequence[tuple[int, Grid]]]:
+        values = borrow(tensor, self._memory)
+        if values.dtype.name not in ("float64", "float32", "float16", "bfloat16"):
+            raise MMExportError(
+                f"the tensor is {values.dtype}: preprocessed values are floating-point, and "
+                "images go in a list"
+            )
+        return self._processors.tower.plan_tensor(values, grid_thw)
 
     def _plan(self, sources: Sequence[object]) -> list[PlannedMedia]:
         manifest, media = self._manifest, []

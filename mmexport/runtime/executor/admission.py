@@ -7,13 +7,15 @@ media is decoded until it leaves the batch, so waiting callers hold only undecod
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
 from mmexport.runtime.errors import CancelledError, QueueFullError
 
 PREPARED_AHEAD = 4  # turns beyond the batch's slots, so that slow media leaves no slot idle
+POLL_SECONDS = 0.02  # how often a caller that waits for a lock looks whether it is cancelled
 
 
 @dataclass(eq=False)
@@ -36,6 +38,16 @@ class Ticket:
     def check(self) -> None:
         if self.is_cancelled:
             raise CancelledError
+
+    @contextmanager
+    def holding(self, lock: "threading.Lock | threading.Semaphore") -> Iterator[None]:
+        """Holds a lock, but stops waiting for it once the ticket is cancelled."""
+        while not lock.acquire(timeout=POLL_SECONDS):
+            self.check()
+        try:
+            yield
+        finally:
+            lock.release()
 
     def cancel(self) -> None:
         self._admission.cancel(self)

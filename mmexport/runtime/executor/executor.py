@@ -1,5 +1,6 @@
 """The executor: a bundle loaded on its backends, which answers requests from any thread."""
 
+import gc
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -186,6 +187,16 @@ class Executor:
         for memory in self._memories:
             memory.check()
 
+    def close(self) -> None:
+        """Ends the loop and frees the model. No thread may be using it."""
+        self.loop.close()
+        # A traceback that the caller keeps refers to these three, and must not keep the weights.
+        for owner in (self._encoder, self.tower, self):
+            for name in vars(owner).keys() - {"loop"}:  # a stream that is dropped later posts to it
+                delattr(owner, name)
+        gc.collect()
+        heap.trim()
+
     def _load_decoder(self) -> None:
         _ = self.scheduler if self.manifest.writes_text else self.state_runner
 
@@ -256,7 +267,7 @@ class Executor:
                 arrays[embeddings.FINGERPRINT] = embeddings.fingerprint_of(manifest, len(media))
             if prompt is not None:
                 ticket.check()
-                arrays |= self.loop.call(self.state_runner.states, prompt, rows)
+                arrays |= self.loop.call(self.state_runner.states, prompt, rows, ticket.check)
         return arrays
 
     def _check_embeddings(self, conversation: Conversation) -> None:

@@ -33,7 +33,11 @@ class Loop:
         thread.start()
         self._process = os.getpid()
         # Runs at exit too, when a thread still inside a graph would crash the interpreter.
-        weakref.finalize(self, _stop, self._tasks, thread)
+        self._finalize = weakref.finalize(self, _stop, self._tasks, thread)
+
+    def close(self) -> None:
+        """Runs the tasks that are queued, and ends the thread."""
+        self._finalize()
 
     def post(self, task: Task) -> None:
         self._tasks.put(task)

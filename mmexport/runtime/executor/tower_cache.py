@@ -40,11 +40,11 @@ class TowerCache:
         return rows.nbytes <= self._rows.maxsize
 
     @contextmanager
-    def claim(self, key: bytes) -> Iterator[Array | None]:
+    def claim(self, key: bytes, ticket: Ticket) -> Iterator[Array | None]:
         """Locks a key and yields any cached embeddings. Callers with the same media wait."""
         with self._lock:
             claim = self._claims.setdefault(key, threading.Semaphore())
-        with claim:
+        with ticket.holding(claim):
             with self._lock:
                 known = self._rows.get(key)
             yield known
@@ -75,6 +75,7 @@ class MediaEncoder:
         self, media: Sequence[PlannedMedia], ticket: Ticket, unread: int = 0, adapter: int = 0
     ) -> TowerResult:
         """Encodes the media, skipping items that lie within the first `unread` media tokens."""
+        ticket.check()
         result = TowerResult()
         encode_item = partial(self._from_cache_or_tower, ticket, result, adapter)
         result.rows = self._tower.encode(media, unread, self._loop.call, encode_item)
@@ -83,10 +84,11 @@ class MediaEncoder:
     def _from_cache_or_tower(
         self, ticket: Ticket, result: TowerResult, adapter: int, item: PlannedMedia, rows: Tensor
     ) -> None:
+        ticket.check()
         if not self._cache.takes(rows):
             self._run(ticket, result, adapter, item, rows)
             return
-        with self._cache.claim(key := item.digest + str(adapter).encode()) as known:
+        with self._cache.claim(key := item.digest + str(adapter).encode(), ticket) as known:
             if known is None:
                 self._run(ticket, result, adapter, item, rows)
                 self._cache.put(key, self._loop.call(rows.read))
@@ -102,9 +104,11 @@ class MediaEncoder:
             if self._remote_tower:
                 done = run(*arguments)
             else:
-                with self._one_batch:
+                with ticket.holding(self._one_batch):
+                    # The ticket may be cancelled while the batch waits behind a decode step.
+                    done = self._loop.call(lambda: None if ticket.is_cancelled else run(*arguments))
+                if done is None:
                     ticket.check()
-                    done = self._loop.call(run, *arguments)
             result.tower_seconds += time.perf_counter() - started
             return done
 
