@@ -10,7 +10,7 @@ import typer
 from typer import Option
 
 from mmexport import __version__
-from mmexport.commands import build, diagnose, run, serve
+from mmexport.commands import build, chat, diagnose, run, serve
 from mmexport.commands.options import spread_files
 from mmexport.runtime.errors import MMExportError
 
@@ -33,6 +33,7 @@ def _print_version(wanted: bool) -> None:
 
 app.command(epilog=build.BUILD_EXAMPLE)(build.build)
 app.command(epilog=run.RUN_EXAMPLE)(run.run)
+app.command(epilog=chat.CHAT_EXAMPLE)(chat.chat)
 app.command(epilog=serve.SERVE_EXAMPLE)(serve.serve)
 app.command(epilog=serve.TRITON_EXAMPLE)(serve.triton)
 app.command(epilog=run.ENCODE_EXAMPLE)(run.encode)
