@@ -17,6 +17,7 @@ from typer.testing import CliRunner
 from mmexport import MMExportError, Pipeline, cli
 from mmexport.commands.terminal import AnswerPrinter, paths_in
 from mmexport.runtime.result import Delta
+from tests import ROOT
 from tests.helpers import source_model
 from tests.helpers.media_files import write_audio, write_video
 from tests.helpers.servers import wait_until
@@ -223,3 +224,15 @@ def test_paths_are_read_as_they_are_typed_or_dropped(tmp_path, monkeypatch):
     for text in (str(odd), "~/it's a.png", f'"{odd}"', rf"{tmp_path}/it\'s\ a.png"):
         assert paths_in(text) == [odd]
     assert [each.name for each in paths_in("a.png 'b c.PDF'")] == ["a.png", "b c.PDF"]
+
+
+@pytest.mark.slow
+def test_the_manuals_script_writes_the_source_models_answers(bundle, answer, tmp_path):
+    (line,) = re.findall(r"^printf .*", (ROOT / "docs" / "chat.md").read_text(), re.MULTILINE)
+    (tmp_path / "smolvlm").symlink_to(bundle("qwen2_vl").folder)
+    shutil.copy(CAT, tmp_path / "cat.png")
+    command = f'mmexport() {{ "$0" -m mmexport "$@" --max-new-tokens {TOKENS}; }}; {line}'
+    subprocess.run(["sh", "-c", command, sys.executable], cwd=tmp_path, check=True)
+    first, _ = answer(turns := ask("What is this?", photo(CAT)))
+    second, _ = answer([*turns, say(first), *ask("What colour is it?")])
+    assert (tmp_path / "answers.txt").read_text("utf-8") == f"{shown(first)}\n{shown(second)}\n"

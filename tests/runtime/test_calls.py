@@ -20,10 +20,11 @@ from mmexport import (
     Tower,
 )
 from mmexport.runtime.backends.ort import OrtBackend
+from tests import ROOT
 from tests.helpers import source_model
 from tests.helpers.servers import wait_until
 from tests.helpers.steps import Steps
-from tests.helpers.support import CAT, ask, photo, speech
+from tests.helpers.support import CAT, ROCKET, ask, photo, speech
 
 IMAGE = photo(CAT)
 QUESTION = ask("What is this?", IMAGE)
@@ -276,3 +277,23 @@ def test_a_cancelled_call_leaves_its_image_to_no_garbage_collection(pipeline, st
 def test_a_bad_timeout_or_token_is_refused(pipeline, keywords, message):
     with pytest.raises(MMExportError, match=message):
         pipeline.generate(QUESTION, **keywords)
+
+
+@pytest.mark.parametrize(
+    ("heading", "images"), [("Timeouts and cancelling", [CAT]), ("asyncio", [CAT, ROCKET, CAT])]
+)
+def test_the_manuals_programs_print_the_source_models_answers(
+    folder, checkpoint, tmp_path, monkeypatch, capsys, heading, images
+):
+    section = (ROOT / "docs" / "python.md").read_text().partition(f"## {heading}\n")[2]
+    monkeypatch.chdir(tmp_path)
+    for name, path in {"smolvlm": folder, "cat.png": CAT, "a.png": CAT, "b.jpg": ROCKET}.items():
+        (tmp_path / name).symlink_to(path)
+    source = checkpoint("idefics3")
+    answers = [
+        source_model.answer(source, ask("What is this?", photo(each)), 64) for each in images
+    ]
+    capsys.readouterr()
+    exec(section.split("```")[1].removeprefix("python"), {})
+    texts = [source_model.text_of(source, each.token_ids) for each in answers]
+    assert capsys.readouterr().out == "\n".join(texts) + "\n" * (len(images) == 1)
