@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from benchmarks import camera as benchmark
 from examples import camera
@@ -73,6 +74,18 @@ def test_a_new_scene_frees_the_pipeline_within_one_step(pipeline, source, monkey
         steps.during(step, scene.move)
         assert watched(pipeline, scene, prompt) == [(1, expected.token_ids)]
         assert steps.count == step + whole
+
+
+def test_the_model_sees_red_as_red(pipeline, source):
+    with closing(camera.Camera(Scene(CAT_FRAME).frames(), 0.15)) as frames:
+        ((_, result),) = camera.watch(pipeline, frames, "Colour?", max_new_tokens=1, logprobs=0)
+    (ours,) = result.logprobs
+    right, swapped = (
+        torch.tensor(source_model.answer(source, ask("Colour?", rgb), 1).logits[0]).log_softmax(0)
+        for rgb in (CAT_FRAME, CAT_FRAME[..., ::-1].copy())
+    )
+    assert ours.logprob == pytest.approx(right[ours.token_id].item(), abs=1e-4)
+    assert ours.logprob != pytest.approx(swapped[ours.token_id].item(), abs=1e-3)
 
 
 def test_frames_that_come_during_an_answer_give_way_to_the_newest(pipeline, monkeypatch):

@@ -246,6 +246,19 @@ def test_closing_frees_the_model_though_a_stream_and_a_traceback_remain(folder, 
     wait_until(lambda: set(threading.enumerate()) <= before, 20)
 
 
+@pytest.mark.slow
+def test_closing_gives_back_all_that_a_stand_in_gpu_held(bundle, request):
+    built = bundle("qwen2_vl", "fp16")
+    (gpu := request.getfixturevalue("stand_in_gpu")).accept_engines_of(built)
+    with Pipeline(built.folder) as pipeline, Tower(built.folder) as tower:
+        next(stream := pipeline.stream(QUESTION, **ENDLESS))
+        asyncio.run(tower.acall([IMAGE]))
+        assert (pipeline.target, bool(gpu.device.allocations)) == ("tensorrt-rtx", True)
+    device = gpu.device
+    assert not (device.allocations | device.pinned | device.graphs | device.streams | device.events)
+    stream.close()
+
+
 def test_a_call_can_close_its_own_model_as_a_signal_handler_would(tower, steps):
     steps.during(2, tower.close)  # a tower runs on its caller's thread
     with pytest.raises(CancelledError, match="the Tower was closed"):
