@@ -182,6 +182,18 @@ def test_through_a_pipe_stdout_holds_only_the_answers(bundle, answer, tmp_path):
     assert result.stdout == f"{shown(first)}\n{shown(second)}\n"
 
 
+@pytest.mark.parametrize("suffix", ["tiff", "PDF"])
+def test_only_the_chosen_pages_are_attached(bundle, tmp_path, suffix):
+    cat, rocket = (photo(each, (112, 84)) for each in (CAT, ROCKET))
+    cat.save(both := tmp_path / f"two pages.{suffix}", save_all=True, append_images=[rocket])
+    rocket.save(second := tmp_path / f"second.{suffix}")
+    built, lines = bundle("qwen2_vl"), "Which?\nWhy?"
+    expected = piped(built, lines, "--image", second).stdout
+    assert piped(built, lines, "--image", both, "--pages", 2).stdout == expected
+    assert piped(built, f"/image {both} --pages 2\n{lines}").stdout == expected
+    assert piped(built, f"/image {both} --pages 1\n{lines}").stdout != expected
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -190,6 +202,7 @@ def test_through_a_pipe_stdout_holds_only_the_answers(bundle, answer, tmp_path):
         ("/image", "/image needs a file"),
         (f"/audio {CAT}", "this model takes no audio: use /image or /video"),
         (f"/image {CAT}\n", "the attachments need a question"),
+        ("/video a.mp4 --pages 2", "--pages is for a PDF or a TIFF"),
         ("/imag a.png", "there is no command /imag"),
         ("/clear all", "/clear takes nothing after it"),
         ("/undo", "there is nothing to undo"),

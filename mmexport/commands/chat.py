@@ -14,6 +14,9 @@ def chat(
     bundle: shared.ModelOrBundle,
     system: shared.System = None,
     images: shared.Images = None,
+    pages: Annotated[
+        str | None, Option(metavar="1-3,7", help="The pages to take of each --image. Default: all.")
+    ] = None,
     videos: shared.Videos = None,
     audio: shared.Audio = None,
     fps: shared.Fps = None,
@@ -49,7 +52,7 @@ def chat(
         raise MMExportError("a conversation takes one --adapter: leave out the others")
     # Read first, so that a bad file is not reported only after a long build.
     attachments = Attachments(fps, max_frames, allow_partial)
-    attachments.add({"image": images or [], "video": videos or [], "audio": audio or []})
+    attachments.add({"image": images or [], "video": videos or [], "audio": audio or []}, pages)
     options = shared.load_options(
         target, tower_backend, decoder_backend, devices, adapters, prefix_cache=prefix_cache
     )

@@ -25,13 +25,23 @@ class Attachments:
     def add(
         self,
         files: Mapping[Kind, Sequence[Path]],
+        pages: str | None,
         check: Callable[[Sequence[Media]], None] = lambda _: None,
     ) -> None:
         """Add all of the files or none. `check` sees the media that would then be attached."""
         paths = [(kind, path) for kind, own in files.items() for path in own]
+        if pages is not None and not files.get("image"):
+            raise MMExportError("--pages is for a PDF or a TIFF: attach one as an image")
+        options: dict[str, Mapping[str, object]] = {
+            "image": {"pages": pages},
+            "video": self._frames,
+        }
         parts = {
-            f"attachment {number}": {kind: path, "allow_partial": self._allow_partial}
-            | (self._frames if kind == "video" else {})
+            f"attachment {number}": {
+                kind: path,
+                "allow_partial": self._allow_partial,
+                **options.get(kind, {}),
+            }
             for number, (kind, path) in enumerate(paths, 1)
         }
         media = [*self.media, *(each for each in read_parts(parts) if not isinstance(each, str))]
@@ -56,10 +66,12 @@ class Conversation:
         self._system = [] if system is None else [_text_turn("system", system)]
         self.turns: list[Turn] = []  # questions and answers, in pairs
 
-    def attach(self, kind: Kind, paths: Sequence[Path]) -> None:
+    def attach(self, kind: Kind, paths: Sequence[Path], pages: str | None) -> None:
         earlier = [item for turn in self.turns for item in turn.media]
         specs = self.model.manifest.media
-        self.attachments.add({kind: paths}, lambda media: check_kinds(specs, [*earlier, *media]))
+        self.attachments.add(
+            {kind: paths}, pages, lambda media: check_kinds(specs, [*earlier, *media])
+        )
 
     def ask(self, text: str, ticket: Ticket, on_delta: Callable[[Delta], object]) -> Result:
         """Send a message with the attachments. Whatever was written of the answer is kept.

@@ -20,8 +20,9 @@ from mmexport.runtime.errors import CancelledError, ContextLengthError, MMExport
 from mmexport.runtime.result import Result
 
 _COMMAND = re.compile(r"/([a-z]+)(?:\s+(.*?))?\s*", re.DOTALL)
+_PAGES = re.compile(r"\s+--pages(?:=|\s+|$)")
 _ATTACHING = {
-    "image": "Attach images or PDFs to the next message.",
+    "image": "Attach images or PDFs to the next message. Add --pages 1-3,7 for some pages.",
     "video": "Attach videos to the next message.",
     "audio": "Attach recordings. An empty message then transcribes them.",
 }
@@ -108,7 +109,8 @@ class Repl:
             raise MMExportError(f"this model takes no {kind}: use {usable}")
         if not argument:
             raise MMExportError(f"/{kind} needs a file, as in /{kind} FILE")
-        self._conversation.attach(kind, paths_in(argument))
+        names, *pages = _PAGES.split(argument, maxsplit=1)
+        self._conversation.attach(kind, paths_in(names), next(iter(pages), None))
 
     def _answer(self, text: str) -> None:
         printer, turns = AnswerPrinter(), len(self._conversation.turns)
