@@ -30,7 +30,7 @@ from mmexport.export.workspace import (
 from mmexport.runtime.bundle.components import Component
 from mmexport.runtime.bundle.folder import TOKENIZER_FILE, Bundle, is_bundle
 from mmexport.runtime.bundle.manifest import Manifest
-from mmexport.runtime.enums import Target
+from mmexport.runtime.enums import Scheme, Target
 from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.runners.tolerances import Check
 
@@ -72,12 +72,10 @@ def _changed(manifest: Manifest, options: BuildOptions, in_place: bool) -> Manif
         )
     if options.quantization.quantizes or options.quantization.calibration:
         raise MMExportError("quantising and calibrating need the checkpoint, and this is a bundle")
-    named = (
-        (options.quantization.decoder, manifest.decoders),
-        (options.quantization.tower, [manifest.tower]),
-    )
-    if any(scheme and each.scheme != scheme for scheme, components in named for each in components):
-        raise MMExportError("this bundle is quantised, and its floats are in its checkpoint alone")
+    for each in manifest.components:
+        named = options.quantization.tower if each is manifest.tower else None
+        if Scheme.NONE == (named or options.quantization.decoder) != each.scheme:
+            raise MMExportError(f"the {each.name} is {each.scheme}: its floats need the checkpoint")
     limits, quality = options.limits, manifest.quality
     if options.only_tower and manifest.decoders:
         if in_place:

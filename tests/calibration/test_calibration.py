@@ -250,6 +250,12 @@ def test_a_folder_calibrates_a_tower_for_a_gpu_that_is_elsewhere(checkpoint, sam
     assert 0.005 < built.manifest.quality.rows_error < TOLERANCES["w8a8"]
 
 
+def test_a_quantised_bundle_cannot_get_its_floats_back(quantized, tmp_path):
+    floats = BuildOptions(quantization=QuantizationOptions(Scheme.NONE))
+    with pytest.raises(MMExportError, match="is int8: its floats need the checkpoint"):
+        rebuild(quantized("qwen2_vl", "int8", "fp32").folder, tmp_path / "new", floats, print)
+
+
 def test_a_jsonl_file_as_windows_saves_it_gives_the_same_samples(bundle, samples, tmp_path):
     clean, specs = samples("qwen2_vl"), bundle("qwen2_vl").manifest.media
     saved = copy_of(clean.parent, tmp_path) / clean.name

@@ -100,6 +100,7 @@ def test_an_older_vocabulary_gives_the_same_tokens(checkpoint, tmp_path, family)
 @pytest.mark.parametrize(("do_sample", "temperature"), [(True, 0.1), (False, 0)])
 def test_sampling_defaults_come_from_the_generation_config(source, do_sample, temperature):
     settings = {"top_k": 7, "top_p": 0.5, "repetition_penalty": 1.05, "max_new_tokens": 33}
+    settings["min_p"] = 0.2
     stored = settings | {"do_sample": do_sample, "temperature": 0.1, "eos_token_id": [5, 4]}
     edit_json(source / "generation_config.json", lambda config: config.update(stored))
     sampling = read(source).text.sampling

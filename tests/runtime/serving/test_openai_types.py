@@ -122,6 +122,7 @@ def test_transcripts_have_openais_types(server, recording):
     timed = valid(audio.TranscriptionVerbose, upload(server, file, **verbose).text)
     assert (timed.language, timed.text) == ("de", whole.text)
     assert len(timed.segments) > 1
+    assert upload(server, file, num_beams=2, **verbose).status_code == 400  # it needs scores
     for segment in timed.segments:
         own, streamed = streamed[: len(segment.tokens)], streamed[len(segment.tokens) :]
         assert segment.avg_logprob == pytest.approx(sum(own) / len(own))
