@@ -58,13 +58,14 @@ def desk(bundle, checkpoint, samples, tmp_path, monkeypatch):
     folders = {
         SMOLVLM: lambda: checkpoint("idefics3"),
         "Qwen/Qwen2-VL-2B-Instruct": lambda: checkpoint("qwen2_vl"),
+        "examples/": lambda: ROOT / "examples",
         "photos/": lambda: samples("qwen2_vl").parent,
         "tower": lambda: bundle("qwen2_vl").folder,
         **{name: lambda kind=kind: bundle(kind).folder for name, kind in BUNDLES.items()},
     }
 
     def lay_out(block):
-        for name in folders.keys() & set(re.findall(r"[\w./-]+", block)):
+        for name in folders.keys() & set(re.findall(r"examples/|[\w./-]+", block)):
             shutil.copytree(folders[name](), name)
         if "7B" in block:
             checkpoints.qwen2_vl(Path("Qwen/Qwen2-VL-7B-Instruct"), {"num_hidden_layers": 4})

@@ -9,10 +9,11 @@ import torch
 from safetensors.numpy import load_file
 
 from mmexport import Pipeline
-from mmexport.runtime.bundle.folder import Bundle
+from mmexport.runtime.bundle.folder import Bundle, is_bundle
+from tests import ROOT
 from tests.helpers import source_model
 from tests.helpers.adapters import pefts_answer
-from tests.helpers.support import CAT, ROCKET, ask, copy_of, edit_json, photo, say
+from tests.helpers.support import CAT, ROCKET, ask, photo, say
 
 
 def start_of_answer(checkpoint, messages, adapter=None):
@@ -55,19 +56,11 @@ def _build(given, printed):
         assert re.search(rf"^{component.name} probe, .*: passed", printed, re.MULTILINE)
 
 
-def _source_of(manifest):
-    """The README's 64 image tokens hold four of the tiny SmolVLM's tiles, and its overview."""
-    if manifest.family != "idefics3" or manifest.media == manifest.ceilings.media:
-        return manifest.source.model
-    source = copy_of(manifest.source.model, Path.cwd())
-    size = {"longest_edge": 2 * 64}
-    edit_json(source / "processor_config.json", lambda c: c["image_processor"].update(size=size))
-    return source
-
-
 def _run(given, printed):
-    manifest = Bundle.open(given["bundle"]).manifest
-    source = _source_of(manifest)
+    source, loras = given["bundle"], ()
+    if is_bundle(Path(source)):
+        built_from = Bundle.open(source).manifest.source
+        source, loras = built_from.model, built_from.loras
     if given["requests"]:
         (record,) = map(json.loads, Path(given["output"]).read_bytes().splitlines())
         assert record["text"].startswith(start_of_answer(source, ask("What is this?", photo(CAT))))
@@ -85,7 +78,7 @@ def _run(given, printed):
         )
         assert printed == source_model.text_of(source, best.token_ids) + "\n"
     else:
-        assert printed.startswith(start_of_answer(source, _messages(given), *manifest.source.loras))
+        assert printed.startswith(start_of_answer(source, _messages(given), *loras))
 
 
 def _encode(given, printed):
@@ -135,7 +128,7 @@ COMMANDS = {
 
 
 def _readme_program(checkpoint, printed):
-    question = ask("What is this?", photo(CAT))
+    question = ask("What is the total?", photo(ROOT / "examples" / "invoice.png"))
     assert printed.startswith(start_of_answer(checkpoint("idefics3"), question))
 
 
