@@ -12,6 +12,7 @@ import threading
 import time
 from contextlib import closing
 from dataclasses import dataclass
+from pathlib import Path
 
 import cv2
 import numpy as np
@@ -35,12 +36,15 @@ def read_frames(source):
         capture = cv2.VideoCapture(int(source))
     else:
         capture = cv2.VideoCapture(source, cv2.CAP_GSTREAMER if " ! " in source else cv2.CAP_ANY)
-    is_file = not source.isdecimal() and capture.get(cv2.CAP_PROP_FRAME_COUNT) > 0
+    has_length = capture.get(cv2.CAP_PROP_FRAME_COUNT) > 0  # as a film behind a URL has
+    is_file = not source.isdecimal() and (has_length or Path(source).is_file())
+    fps = capture.get(cv2.CAP_PROP_FPS) or 25
     started, count = time.monotonic(), 0
     try:
         while (frame := capture.read()[1]) is not None:
             if is_file:
-                due = started + capture.get(cv2.CAP_PROP_POS_MSEC) / 1000
+                # A bare H.264 stream has no times.
+                due = started + (capture.get(cv2.CAP_PROP_POS_MSEC) / 1000 or count / fps)
                 time.sleep(max(due - time.monotonic(), 0))
             count += 1
             yield frame

@@ -11,7 +11,7 @@ from typer import Option
 
 from mmexport import __version__
 from mmexport.commands import batch, build, chat, diagnose, run, serve
-from mmexport.commands.options import spread_files
+from mmexport.commands.options import printable, spread_files
 from mmexport.runtime.errors import MMExportError
 
 app = typer.Typer(
@@ -69,5 +69,5 @@ def main() -> None:
     try:
         app(spread_files(sys.argv[1:]), prog_name="mmexport")
     except (MMExportError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(printable(f"error: {error}"), file=sys.stderr)
         sys.exit(1)

@@ -122,6 +122,15 @@ def test_a_file_plays_at_its_own_speed(tmp_path, monkeypatch):
     assert shown == [(pytest.approx(at), level) for level, at in enumerate([0, 0.1, 0.2, 0.9])]
 
 
+def test_a_file_that_states_no_length_is_not_taken_for_a_camera(tmp_path, monkeypatch):
+    frames, sleeps = [np.zeros((32, 32, 3), np.uint8)] * 4, []
+    path = write_video(tmp_path / "a.h264", frames, codec="libx264", pixel_format="yuv420p")
+    clock = type("Clock", (), {"sleep": sleeps.append, "monotonic": lambda: sum(sleeps)})
+    monkeypatch.setattr(camera, "time", clock)
+    assert len(list(camera.read_frames(str(path)))) == 4
+    assert all(sleeps[1:])
+
+
 @pytest.mark.parametrize("name", ["absent.mp4", "notes.mp4"])
 def test_a_source_without_frames_is_an_error(bundle, tmp_path, name):
     (tmp_path / "notes.mp4").write_text("no video")

@@ -21,7 +21,7 @@ from tests import ROOT
 from tests.helpers import source_model
 from tests.helpers.media_files import write_audio, write_video
 from tests.helpers.servers import wait_until
-from tests.helpers.support import CAT, ROCKET, ask, pan, photo, say, speech
+from tests.helpers.support import CAT, ROCKET, ask, mmexport, pan, photo, say, speech
 
 TOKENS = 12
 CTRL_A, CTRL_C, CTRL_D, CTRL_U, LEFT, UP = "\x01", "\x03", "\x04", "\x15", "\x1b[D", "\x1b[A"
@@ -203,6 +203,7 @@ def test_only_the_chosen_pages_are_attached(bundle, tmp_path, suffix):
         (f"/audio {CAT}", "this model takes no audio: use /image or /video"),
         (f"/image {CAT}\n", "the attachments need a question"),
         ("/video a.mp4 --pages 2", "--pages is for a PDF or a TIFF"),
+        ("/image --pages 2 a.pdf", "the files come first"),
         ("/imag a.png", "there is no command /imag"),
         ("/clear all", "/clear takes nothing after it"),
         ("/undo", "there is nothing to undo"),
@@ -212,6 +213,16 @@ def test_only_the_chosen_pages_are_attached(bundle, tmp_path, suffix):
 def test_a_mistake_ends_a_piped_conversation(bundle, line, message):
     with pytest.raises(MMExportError, match=message):
         piped(bundle("qwen2_vl"), f"{line}\nHello".encode(errors="surrogateescape"))
+
+
+def test_a_model_that_cannot_think_says_so_before_any_message(bundle):
+    with pytest.raises(MMExportError, match=r"--thinking.* no switch for reasoning"):
+        piped(bundle("qwen2_vl"), b"", "--thinking")
+
+
+@pytest.mark.slow
+def test_no_escape_sequence_in_a_files_name_reaches_the_terminal():
+    assert r"x\x1b[2J.png" in mmexport("chat", "none", "--image", "x\x1b[2J.png").stderr
 
 
 @pytest.mark.slow

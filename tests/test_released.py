@@ -76,7 +76,7 @@ def test_a_later_releases_field_asks_for_an_upgrade(tmp_path):
 def test_the_order_of_a_manifests_keys_means_nothing(bundle):
     manifest = bundle("cogvlm2").manifest
     again = Manifest.model_validate_json(json.dumps(manifest.model_dump(), sort_keys=True))
-    assert list(again.decoder.profiles) == ["prefill", "decode"]
+    assert list(again.decoder.profiles) == ["prefill", "verify", "decode"]
     turns = read_messages(ask("Hello"))
     tokenizer = load_tokenizer(bundle("cogvlm2").file("tokenizer.json"))
     first, second = (ChatTemplate(each.prompt, tokenizer) for each in (manifest, again))
@@ -136,21 +136,22 @@ def test_every_key_of_format_1_is_still_read():
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_bundle_has_the_oldest_format_that_holds_it(bundle, family):
-    """A GPU's decoder needs format 2 in any family."""
+    """A GPU's decoder needs format 2 in any family, and so does any that writes text."""
     manifest = bundle(family).manifest
     assert manifest.format_version == 2
     for component in manifest.components:
         manifest = manifest.with_component(
             component, targets={Target.CPU: component.targets[Target.CPU]}
         )
-    assert contract.format_of(manifest) == (1 if family in FAMILIES_OF_0_1 else 2)
+    assert contract.format_of(manifest) == (1 if family == "ming_image" else 2)
 
 
 @pytest.mark.parametrize("family", FAMILIES_OF_0_1)
-def test_a_bundle_that_uses_nothing_new_has_only_the_keys_of_0_1(bundle, family):
-    """Which refuses any other. A GPU's decoder has one more, since 0.1 would misread its graph."""
+def test_a_family_of_0_1_gains_only_the_keys_for_gpu_profiles_and_drafts(bundle, family):
     written = set(written_paths(bundle(family).manifest)) - recorded("format-1.txt")
-    assert {path.partition(".profiles")[0] for path in written} == {"decoders.*.targets.*.*"}
+    drafts = {"limits.max_draft_tokens", "decoders.*.targets.*.*.batch_graph"}
+    expected = {"decoders.*.targets.*.*", *(() if family == "ming_image" else drafts)}
+    assert {path.partition(".profiles")[0] for path in written} == expected
     for decoder in bundle(family).manifest.decoders:
         assert "profiles" not in decoder.targets[Target.CPU][0].model_dump()
 

@@ -122,6 +122,7 @@ def batch(
     from mmexport.runtime import heap
     from mmexport.runtime.bundle.folder import Bundle
     from mmexport.runtime.executor.executor import Executor
+    from mmexport.runtime.inputs.messages import read_messages, single_question
     from mmexport.runtime.media.io.page_ranges import PageRanges
     from mmexport.runtime.sampling.params import Settings, resolve_params
     from mmexport.runtime.serving.folder.discovery import find_files
@@ -180,7 +181,11 @@ def batch(
         job = FolderJob(tracked, output, kind, manifest, question)
     with closing(job):
         _introduce(job)
-        _run(job, Executor.load(opened, options) if job.unanswered else None)
+        model = Executor.load(opened, options) if job.unanswered else None
+        if model and prompt:  # a bad schema or template would fail every file
+            alone = read_messages(single_question(prompt, [], system))
+            model.request(alone, question.settings, template)
+        _run(job, model)
         _summarise(job, output)
 
 

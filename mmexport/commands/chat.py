@@ -7,16 +7,14 @@ from typer import Option
 from mmexport.commands import options as shared
 from mmexport.runtime.errors import MMExportError
 
-CHAT_EXAMPLE = "Example: mmexport chat smolvlm --image cat.png"
+CHAT_EXAMPLE = "Example: mmexport chat smolvlm --image invoice.png"
 
 
 def chat(
     bundle: shared.ModelOrBundle,
     system: shared.System = None,
     images: shared.Images = None,
-    pages: Annotated[
-        str | None, Option(metavar="1-3,7", help="The pages to take of each --image. Default: all.")
-    ] = None,
+    pages: shared.Pages = None,
     videos: shared.Videos = None,
     audio: shared.Audio = None,
     fps: shared.Fps = None,
@@ -45,6 +43,7 @@ def chat(
     from mmexport.commands.repl import Repl
     from mmexport.runtime.bundle.folder import Bundle
     from mmexport.runtime.executor.executor import Executor
+    from mmexport.runtime.inputs.messages import read_messages, single_question
     from mmexport.runtime.media.processors.registry import check_kinds
     from mmexport.runtime.sampling.params import Settings, resolve_params
 
@@ -61,11 +60,14 @@ def chat(
     check_kinds(opened.manifest.media, attachments.media)
     settings = Settings(
         adapter=next(iter(options.adapters), None),
-        reasoning_effort=None if thinking is None else "medium" if thinking else "none",
+        reasoning_effort=shared.reasoning_effort(thinking),
         max_new_tokens=max_new_tokens,
         temperature=temperature,
         top_k=top_k,
         repetition_penalty=repetition_penalty,
     )
     sampling = resolve_params(opened.manifest.sampling, settings)
-    Repl(Conversation(Executor.load(opened, options), sampling, system, attachments), stats).run()
+    model = Executor.load(opened, options)
+    if thinking is not None:  # or every message would fail, with no way to change the option
+        model.request(read_messages(single_question("Hello", [], system)), sampling)
+    Repl(Conversation(model, sampling, system, attachments), stats).run()

@@ -1,5 +1,6 @@
 """Options that several commands share, their parsing, and progress and missing-extra messages."""
 
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -197,6 +198,14 @@ def progress_bar(transient: bool = False) -> "Progress":
     columns, console = (*Progress.get_default_columns(), MofNCompleteColumn()), Console(stderr=True)
     is_hidden = transient and not console.is_terminal  # or it would leave a blank line in a log
     return Progress(*columns, console=console, transient=transient, disable=is_hidden)
+
+
+def printable(text: str) -> str:
+    """The text with its control characters written out, but for tabs and newlines.
+
+    A terminal obeys them, and they may come from a file's name, or from a model that saw an image.
+    """
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: f"\\x{ord(found[0]):02x}", text)
 
 
 def reasoning_effort(thinking: bool | None) -> str | None:

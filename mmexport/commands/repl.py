@@ -7,14 +7,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from mmexport.commands.conversation import Conversation
-from mmexport.commands.terminal import (
-    AnswerPrinter,
-    line_editor,
-    note,
-    paths_in,
-    piped_line,
-    printable,
-)
+from mmexport.commands.options import printable
+from mmexport.commands.terminal import AnswerPrinter, line_editor, note, paths_in, piped_line
 from mmexport.runtime.bundle.preprocessing import KINDS, Kind
 from mmexport.runtime.errors import CancelledError, ContextLengthError, MMExportError
 from mmexport.runtime.result import Result
@@ -71,8 +65,10 @@ class Repl:
     def _remedy_for(self, error: MMExportError) -> str:
         commands = ["/detach"] * bool(self._attachments.names)
         commands += ["/undo", "/clear"] * bool(self._conversation.turns)
-        is_full = isinstance(error, ContextLengthError)
-        return f". To make room, use {' or '.join(commands)}" if is_full and commands else ""
+        if commands and isinstance(error, ContextLengthError):
+            return f". To make room, use {' or '.join(commands)}"
+        is_unreadable = commands and str(error).startswith("cannot read")
+        return f". To drop that file, use {' or '.join(commands)}" if is_unreadable else ""
 
     def _obey(self, line: str) -> None:
         if command := _COMMAND.fullmatch(line):
@@ -110,6 +106,8 @@ class Repl:
         if not argument:
             raise MMExportError(f"/{kind} needs a file, as in /{kind} FILE")
         names, *pages = _PAGES.split(argument, maxsplit=1)
+        if names.startswith("--"):
+            raise MMExportError(f"the files come first, as in /{kind} FILE --pages 2")
         self._conversation.attach(kind, paths_in(names), next(iter(pages), None))
 
     def _answer(self, text: str) -> None:

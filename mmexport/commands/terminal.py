@@ -1,7 +1,6 @@
 """Reading lines and printing answers for `chat`, in a terminal or through pipes."""
 
 import os
-import re
 import shlex
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -13,17 +12,10 @@ from prompt_toolkit.document import Document
 from prompt_toolkit.key_binding import KeyBindings
 from prompt_toolkit.output import create_output
 
+from mmexport.commands.options import printable
 from mmexport.runtime.bundle.preprocessing import KINDS
 from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.result import Delta
-
-# A terminal obeys these, and an image can get a model to write them. Tabs and newlines are layout.
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def printable(text: str) -> str:
-    """The text with its control characters written out, as in \\x1b."""
-    return _CONTROLS.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
 
 
 def note(text: str, end: str = "\n") -> None:

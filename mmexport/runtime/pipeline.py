@@ -98,7 +98,7 @@ class Pipeline(LoadedModel):
         _require_one_text(settings)
         call = self._call(settings)
         try:
-            answer = call.run(lambda: self._answer(call, messages, settings, template))
+            answer = call.run(lambda: self._answer(call, messages, settings, template, waits=False))
         except BaseException:
             call.close()
             raise
@@ -177,12 +177,17 @@ class Pipeline(LoadedModel):
         settings: Settings,
         template: str | None,
         translate_to: str | None = None,
+        waits: bool = True,
     ) -> Answer:
+        """Only an answer that is about to be read `waits`: an unread one must not hold a turn."""
         sampling = resolve_params(self._executor.manifest.sampling, settings)
+        if waits:
+            call.take_turn()
         turns = read_messages(messages)
         return self._executor.answer(turns, sampling, template, translate_to, call.ticket)
 
     def _encode(self, call: Call, messages: Messages) -> dict[str, Array]:
+        call.take_turn()
         return self._executor.encode(read_messages(messages), call.ticket)
 
 

@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from mmexport import MMExportError
 from mmexport.export import auto_build
 from mmexport.export.checkpoint import adapter as adapters
+from mmexport.runtime.adapters.peft import _HARMLESS_SETTINGS
 from mmexport.runtime.bundle.manifest import Source
 from mmexport.runtime.options import LoadOptions
 from tests.helpers.reading import essence, read, refusal, setting
@@ -148,7 +149,7 @@ def test_an_adapter_in_the_models_folder_is_not_dropped_for_another(source, adap
 @pytest.mark.parametrize("name", [each.name for each in dataclasses.fields(peft.LoraConfig)])
 def test_each_of_pefts_settings_is_known_or_refused_by_name(adapter, name):
     setting("adapter_config", **{name: {"some": "value"}})(adapter)
-    if name in adapters._HARMLESS_SETTINGS:
+    if name in _HARMLESS_SETTINGS:
         (field,) = (each for each in dataclasses.fields(peft.LoraConfig) if each.name == name)
         assert not field.metadata.get("is_lora_variant")
         return

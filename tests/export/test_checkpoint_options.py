@@ -37,7 +37,7 @@ VIDEO, LLM = "video_preprocessor_config", "mllm/config:llm_config"
         ("qwen2_vl", VIDEO, {"num_frames": 8}, "num_frames"),
         ("qwen2_vl", VIDEO, {"cap_pixels_per_frame": True}, "cap_pixels_per_frame"),
         ("qwen2_vl", "generation_config", {"no_repeat_ngram_size": 3}, "no_repeat_ngram_size"),
-        ("qwen2_vl", "generation_config", {"do_sample": True, "min_p": 0.1}, "min_p"),
+        ("qwen2_vl", "generation_config", {"do_sample": True, "typical_p": 0.1}, "typical_p"),
         ("qwen2_vl", "generation_config", {"penalty_alpha": 0.6}, "penalty_alpha"),
         ("qwen2_vl", "generation_config", {"watermarking_config": {"bias": 2}}, "watermarking"),
         ("tarsier2", TEXT, {"rope_scaling": YARN}, "type is 'yarn'"),
@@ -74,7 +74,7 @@ def test_the_towers_other_spellings_are_read_as_transformers_does(source):
 
 
 def test_stop_strings_become_the_default(source):
-    setting("generation_config", stop_strings="END", min_p=0.1)(source)
+    setting("generation_config", stop_strings="END", typical_p=0.1)(source)
     assert read(source).text.sampling.stop == ("END",)
 
 

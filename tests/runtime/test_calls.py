@@ -20,6 +20,8 @@ from mmexport import (
     Tower,
 )
 from mmexport.runtime.backends.ort import OrtBackend
+from mmexport.runtime.executor.admission import PREPARED_AHEAD
+from mmexport.runtime.inputs.messages import read_messages
 from tests import ROOT
 from tests.helpers import source_model
 from tests.helpers.servers import wait_until
@@ -147,6 +149,36 @@ def test_leaving_an_async_stream_stops_its_work(pipeline, steps):
     steps.hold(TILES + 3)
     asyncio.run(main())
     assert steps.count == TILES + 3 + 1
+
+
+def test_waiting_calls_decode_no_image_and_the_event_loop_starts_one_thread(
+    pipeline, steps, expected, monkeypatch
+):
+    read, starters, start = [], [], threading.Thread.start
+    monkeypatch.setattr(
+        "mmexport.runtime.pipeline.read_messages", lambda m: read.append(1) or read_messages(m)
+    )
+    monkeypatch.setattr(
+        threading.Thread, "start", lambda t: starters.append(threading.current_thread()) or start(t)
+    )
+    seen, admission = [], pipeline._admission
+    steps.during(1, lambda: (wait_until(lambda: len(admission) == 12), seen.append(len(read))))
+
+    async def ask_all():
+        calls = (pipeline.agenerate(QUESTION, max_new_tokens=4, timeout=600) for _ in range(12))
+        return await asyncio.gather(*calls)
+
+    assert [each.token_ids for each in asyncio.run(ask_all())] == [expected] * 12
+    assert seen[0] <= 3 + PREPARED_AHEAD
+    assert starters.count(threading.main_thread()) == 1
+
+
+def test_a_cancelled_stream_leaves_the_queue_though_it_is_not_read_again(pipeline):
+    next(stream := pipeline.stream(QUESTION, cancel=(token := CancelToken()), **ENDLESS))
+    token.cancel()
+    assert len(pipeline._admission) == 0
+    with pytest.raises(CancelledError):
+        next(stream)
 
 
 def test_a_token_cancels_only_its_own_requests(pipeline, steps, expected):

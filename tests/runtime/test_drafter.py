@@ -33,7 +33,7 @@ ON_CPU = (Target.CPU,)
 @pytest.fixture(autouse=True)
 def real_proportions(monkeypatch):
     """A tiny drafter is as large as its decoder, so it would never pay to run it."""
-    monkeypatch.setattr(speculation, "guess_cost", lambda decoder: 0.15)
+    monkeypatch.setattr(speculation, "guess_cost", lambda decoder: 0.1)
 
 
 @pytest.mark.parametrize("family", drafters.WRITERS)

@@ -189,7 +189,9 @@ def test_decoding_a_video_file_counts_as_preprocessing(opened, tmp_path, monkeyp
 def test_closing_a_stream_frees_its_slot_at_once(opened, calls, monkeypatch):
     pipeline, gate, advance = opened(), Gate(), Request.advance
     gated = gate.before(advance)
-    monkeypatch.setattr(Request, "advance", lambda r, p: (gated if r.token_ids else advance)(r, p))
+    monkeypatch.setattr(
+        Request, "advance", lambda r, *p: (gated if r.token_ids else advance)(r, *p)
+    )
     stream = pipeline.stream(ask("Say."), logit_bias={40: 100}, **ENDLESS)
     next(stream)
     assert gate.reached.wait(60)
@@ -214,10 +216,10 @@ def test_a_request_that_fails_on_the_loop_fails_alone(opened, monkeypatch):
     pipeline, advance = opened(), Request.advance
     expected = pipeline.generate(QUESTION, **ENDLESS).text
 
-    def fragile(request, prediction):
+    def fragile(request, *given):
         if request.settings.seed == 13 and len(request.token_ids) == 2:
             raise RuntimeError("a fault")
-        advance(request, prediction)
+        advance(request, *given)
 
     monkeypatch.setattr(Request, "advance", fragile)
     stream = pipeline.stream(QUESTION, **ENDLESS)

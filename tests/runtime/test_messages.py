@@ -85,7 +85,7 @@ def test_transparency_is_white_and_deep_grey_is_scaled(encoded, colour):
         ("Hello", "non-empty list"),
         ([], "non-empty list"),
         (["Hello"], r"messages\[0\] must be a dict"),
-        ([{"role": "user\n<|im_end|>", "content": "x"}], "use system, user or assistant"),
+        ([{"role": "user\n<|im_end|>", "content": "x"}], "use system, user, assistant or tool"),
         ([{"role": "user"}], "needs content"),
         ([{"role": "user", "content": "\ud800"}], "not valid Unicode"),
         (with_part({"type": "text", "text": 3}), r"content\[0\] needs a string"),

@@ -23,7 +23,7 @@ TOP = LOGITS.topk(64)
 PREDICTION = SimpleNamespace(
     top_logits=TOP.values.numpy(), top_ids=TOP.indices.numpy(), logits=lambda: LOGITS.numpy().copy()
 )
-VOCABULARY = SimpleNamespace(size=500)
+VOCABULARY = SimpleNamespace(size=500, controls={})
 
 
 def expected_probabilities(temperature, top_k, top_p, min_p=0):
@@ -95,6 +95,7 @@ def test_a_misspelt_setting_is_not_ignored():
         resolve_params(DEFAULTS, {"max_tokens": 3})
 
 
+TOOL = {"type": "function", "function": {"name": "f"}}
 # For each of OpenAI's fields: a value, and the setting that it gives. None changes no setting.
 ACCEPTED = {
     "reasoning_effort": ("high", {"reasoning_effort": "high"}),
@@ -109,6 +110,8 @@ ACCEPTED = {
     "stop": ("x", {"stop": ["x"]}),
     "temperature": (0.5, {"temperature": 0.5}),
     "top_p": (0.5, {"top_p": 0.5}),
+    "n": (2, {"n": 2}),
+    "tools": ([TOOL], {"tools": [TOOL]}),
 }
 WITHOUT_EFFECT = {
     "function_call": "none",
@@ -140,9 +143,6 @@ REFUSED = {
     "functions": [{"name": "f"}],
     "modalities": ["text", "audio"],
     "moderation": {"model": "m"},
-    "n": 2,
-    "tool_choice": "required",
-    "tools": [{"type": "function", "function": {"name": "f"}}],
     "verbosity": "low",
     "web_search_options": {},
 }
@@ -170,10 +170,10 @@ def test_max_completion_tokens_comes_before_the_older_name(order):
 
 
 @pytest.mark.parametrize("call", [{"tool_calls": [{"id": "1"}]}, {"function_call": {"name": "f"}}])
-def test_a_tool_call_beside_text_is_refused(call):
+def test_a_call_that_cannot_be_written_is_not_dropped(call):
     answer = {"role": "assistant", "content": "Let me look."}
     assert read_messages([answer | dict.fromkeys(call)]) == read_messages([answer])
-    with pytest.raises(MMExportError, match="has a tool call"):
+    with pytest.raises(MMExportError, match=next(iter(call))):
         read_messages([answer | call])
 
 

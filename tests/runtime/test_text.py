@@ -15,6 +15,7 @@ from mmexport.runtime.inputs.control_tokens import with_control_tokens
 from mmexport.runtime.inputs.messages import Turn
 from mmexport.runtime.inputs.rendering import RenderOptions
 from mmexport.runtime.sampling.detokenizer import Detokenizer
+from mmexport.runtime.sampling.grammars import _json_grammar
 from mmexport.runtime.sampling.vocabulary import Vocabulary
 from tests import ROOT
 from tests.helpers.support import ask
@@ -224,7 +225,9 @@ def test_a_tokenizers_own_bos_starts_the_prompt_once(tuned, start):
 def test_a_schema_may_spell_any_added_token(tuned, label):
     source, ours, _ = tuned(TURNS, LABELS)
     size, ids = ours.get_vocab_size() + 5, []
-    grammar = Vocabulary(ours, size, [source.token_to_id("<|im_end|>")]).grammar({"const": label})
+    grammar = Vocabulary(ours, size, [source.token_to_id("<|im_end|>")]).grammar(
+        _json_grammar({"const": label}), "schema"
+    )
     while not grammar.is_complete:
         ids.append(int(grammar.allowed().argmax()))
         grammar.accept(ids[-1])
@@ -235,7 +238,7 @@ def test_a_schema_may_spell_any_added_token(tuned, label):
 def test_a_json_string_takes_labels_but_no_control_token_or_spare_row(tuned):
     source, ours, _ = tuned(TURNS, LABELS)
     size, end = ours.get_vocab_size() + 5, source.token_to_id("<|im_end|>")
-    grammar = Vocabulary(ours, size, [end]).grammar({"type": "string"})
+    grammar = Vocabulary(ours, size, [end]).grammar(_json_grammar({"type": "string"}), "schema")
     grammar.accept(source.token_to_id('"'))
     wanted = [source.token_to_id(LABELS[0]), source.token_to_id("<|image_pad|>"), end, size - 1]
     assert grammar.allowed()[wanted].tolist() == [True, False, False, False]

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -57,14 +58,16 @@ class Call:
         self._reason: Reason | None = None
         self._thread: ThreadPoolExecutor | None = None
         self._ended: SimpleQueue[None] = SimpleQueue()
-        if timeout is not None:
-            threading.Thread(target=self._expire, args=[float(timeout)], daemon=True).start()
+        self._timeout = timeout  # until its timer is started
         self._tokens = [model._closing, *filter(None, [cancel])]
         for token in self._tokens:
             token._watch(self)
 
     def run(self, work: Callable[[], Value]) -> Value:
         """Do work that needs the model. If the call is stopped, raise the error that says why."""
+        if seconds := self._timeout:
+            self._timeout = None
+            threading.Thread(target=self._expire, args=[float(seconds)], daemon=True).start()
         try:
             with self._model._in_use():
                 if self._reason is None:
@@ -75,12 +78,19 @@ class Call:
 
     async def arun(self, work: Callable[[], Value]) -> Value:
         # Not asyncio's own pool, whose few threads would limit the batch and hold up other users.
-        self._thread = self._thread or ThreadPoolExecutor(1, "mmexport-call")
-        return await asyncio.wrap_future(self._thread.submit(self.run, work))
+        if self._thread:
+            return await asyncio.wrap_future(self._thread.submit(self.run, work))
+        self._thread = ThreadPoolExecutor(1, "mmexport-call")
+        started = self._model._starter.submit(self._thread.submit, self.run, work)
+        return await asyncio.wrap_future(await asyncio.wrap_future(started))
+
+    def take_turn(self) -> None:
+        """Wait for the model before any media is decoded, so that a queue takes little memory."""
+        self._model._admission.admit(self.ticket).wait_for_turn()
 
     def stop(self, reason: Reason) -> None:
         self._reason = self._reason or reason
-        self.ticket.cancel()
+        self.ticket.close()  # a stream may never be read again
 
     def close(self) -> None:
         """Stop any work that is left, and give up the place in the queue."""
@@ -93,7 +103,8 @@ class Call:
 
     def _expire(self, seconds: float) -> None:
         try:
-            self._ended.get(timeout=min(seconds, threading.TIMEOUT_MAX))
+            left = self.ticket.issued_at + seconds - time.perf_counter()
+            self._ended.get(timeout=min(max(left, 0), threading.TIMEOUT_MAX))
         except Empty:
             message = (
                 f"the request took over its timeout of {seconds:g} s: raise it, or ask for less"
@@ -120,6 +131,8 @@ class LoadedModel:
         self._closing, self._is_freed = CancelToken(), False
         self._changed = threading.Condition()
         self._users: list[int] = []  # the threads that are in `Call.run`
+        # Starting a thread waits until it runs, which would hold up an event loop.
+        self._starter = ThreadPoolExecutor(1, "mmexport-starter")
 
     def close(self) -> None:
         """Cancel every call, wait for the step under way, and free the model's memory."""

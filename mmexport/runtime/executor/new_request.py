@@ -58,7 +58,8 @@ def new_request(
     if effort and not has_switch and preamble.is_reasoning == (effort == "none"):
         part = "a raw prompt" if is_raw else "this model's template"
         raise MMExportError(
-            f"reasoning_effort is {effort!r}, and {part} has no switch for reasoning: leave it out"
+            f"reasoning_effort (--thinking) is {effort!r}, and {part} has no switch for reasoning: "
+            "leave it out"
         )
     room, answer = manifest.limits.max_context - len(prompt), preamble.answer_in(begun)
     question = Question(prompt, settings, vocabulary, room, started, answer, preamble, form)

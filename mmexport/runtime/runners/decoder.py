@@ -80,18 +80,19 @@ class DecoderRunner:
         self._slots: list[_Slot] = []
         self._max_batch = manifest.limits.max_batch
         self._unfinished: dict[int, int] = {}  # tokens so far, by slot that is being prefilled
-        self.cache = runner.new_cache(manifest.limits.max_batch, drafter)
-        penalties = runner.ports["penalties"].shape_at({"batch": manifest.limits.max_batch})
+        # The CPU's 4-bit kernel takes tokens in pairs, and sums an odd one differently. Rounded
+        # inputs magnify that, so batches are even, or an answer would depend on its company.
+        is_4_bit = runner.stages[0].backend.rounds_inputs and runner.component.scheme == Scheme.INT4
+        self._batch_multiple = 2 if is_4_bit and self._max_batch > 1 else 1
+        slots = self._padded(self._max_batch)
+        self.cache = runner.new_cache(slots, drafter)
+        penalties = runner.ports["penalties"].shape_at({"batch": slots})
         self._penalties = runner.last_memory.allocate(penalties, np.float32)
         self._penalties.fill(1)
         shared = self.cache, self._angles, self._penalties
         self._steps = Steps(runner, *shared)
         self.drafter = DrafterRunner(drafter, *shared, self._max_context) if drafter else None
         self.is_recurrent = bool(runner.component.state_ports)
-        # The CPU's 4-bit kernel sums one token differently from several. Rounded inputs magnify
-        # that, so a lone sequence is padded too, or its answer would depend on having company.
-        is_4_bit = runner.stages[0].backend.rounds_inputs and runner.component.scheme == Scheme.INT4
-        self._least_batch = min(2, self._max_batch) if is_4_bit else 1
         self._verifies_batches = all(s.backend.verifies_batches(s.stage) for s in runner.stages)
 
     def prepare(self, draft_tokens: int = 0) -> None:
@@ -155,7 +156,7 @@ class DecoderRunner:
             raise
         except GeneratorExit:
             # A padding row may have left NaN where the next chunk was to go.
-            if self._pads or self._least_batch > 1:
+            if self._pads or self._batch_multiple > 1:
                 self.cache.wipe(slot)
             raise
         finally:
@@ -307,7 +308,7 @@ class DecoderRunner:
     def _padded(self, batch: int) -> int:
         if self._pads:
             return min(1 << (batch - 1).bit_length(), self._max_batch)
-        return max(batch, self._least_batch)
+        return batch + -batch % self._batch_multiple
 
     def _lengths(self) -> list[int]:
         """Of each slot, and of the padding after them."""

@@ -91,7 +91,7 @@ def test_at_real_widths_weights_are_stored_once_and_prefill_copies_little(
     copies = {name: sum(map(window_copies, kernels)) for name, kernels in by_profile.items()}
     is_long = built.manifest.limits.max_context > 16384
     last = {"decode/short": 2 * layers} if is_long else {"decode/whole": 0}
-    assert copies == {"prefill": 2 * layers, "decode": 2 * layers} | last
+    assert copies == dict.fromkeys(("prefill", "verify", "decode"), 2 * layers) | last
     for kernels in by_profile.values():  # one thread block runs each row of a top-k
         widths = [k.operands("Inputs")[0].shape[-1] for k in kernels if "Topk" in k.name]
         assert 0 < max(widths) <= 8192

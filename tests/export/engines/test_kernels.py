@@ -67,7 +67,8 @@ def test_the_estimate_counts_a_window_for_each_answer_of_a_batch(built):
 
 
 def test_primitive_attention_that_one_profile_leaves_unfused_is_reported(built):
-    prefill, decode = kernels_by_profile(built("qwen2_vl", "primitive").manifest.decoder).values()
+    kernels = kernels_by_profile(built("qwen2_vl", "primitive").manifest.decoder)
+    prefill, decode = kernels["prefill"], kernels["decode"]
     assert is_attention_fused(prefill + decode)
     assert not is_attention_fused(prefill + [k for k in decode if not k.is_fused_attention])
     assert is_attention_fused([replace(each, kind="Myelin") for each in prefill]) is None

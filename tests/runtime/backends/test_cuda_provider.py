@@ -72,14 +72,15 @@ def assert_on_device(built, report):
 
 
 def assert_captured(built, report):
-    """A graph copies the step's four inputs and four results, and the least window no cache."""
+    """A graph copies the step's inputs and four results, and the least window no cache."""
     _, heads, _, dim = built.manifest.decoder.cache_ports[0].shape
     assert report["step"] == ONE_REPLAY
     assert not count(report["prompts"], "free")  # the graphs hold addresses in the arena
     steps = captures(report["prepare"])
     assert max(sizes(steps[0], "copy"), default=0) < heads * 128 * dim * 2
+    inputs = 6 + ("token_mask" in built.manifest.decoder.ports)
     for calls in steps:
-        assert [len(sizes(calls, kind)) for kind in ("upload", "download")] == [4, 4]
+        assert [len(sizes(calls, kind)) for kind in ("upload", "download")] == [inputs, 4]
         assert not count(calls, "wait", "allocate", "callback", "stray")
         assert count(calls, *FUSED) == layers_of(built.manifest.decoder)
         assert count(calls, "TopK")

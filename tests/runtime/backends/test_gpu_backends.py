@@ -191,26 +191,28 @@ def test_probes_and_kernels_are_remembered_for_one_gpu_and_one_bundle(
         pipeline.generate(ask("", CAT), max_new_tokens=2)
         return replayed, calls["compile"]
 
-    assert work_of_loading() == (1, 2)  # the decode probe goes through a captured graph too
+    assert work_of_loading() == (2, 2)  # the decode and verify probes each replay a captured graph
     assert work_of_loading() == (0, 0)
-    assert work_of_loading(devices=[1]) == (1, 0)
+    assert work_of_loading(devices=[1]) == (2, 0)
     with monkeypatch.context() as patch:
         patch.setenv("TRT_CACHE_ENABLED", "0")
-        assert work_of_loading() == (1, 2)
+        assert work_of_loading() == (2, 2)
     overwrite_weight(folder, "decoder", "layers.1.self_attn.o_proj", lambda values: -values)
     for _ in range(2):
         with pytest.raises(MMExportError, match="wrong results on this GPU"):
             Pipeline(folder)
 
 
-def test_a_fault_in_decoding_alone_fails_the_probe(built, load, monkeypatch):
+@pytest.mark.parametrize("use", ["verify", "decode"])
+def test_a_fault_in_decoding_alone_fails_the_probe(built, load, monkeypatch, use):
+    broken = [*built.manifest.decoder.profiles].index(use)
     execute = tensorrt_runtime.IExecutionContext.execute_async_v3
     monkeypatch.setattr(
         tensorrt_runtime.IExecutionContext,
         "execute_async_v3",
-        lambda self, stream: self._profile == 1 or execute(self, stream),
+        lambda self, stream: self._profile == broken or execute(self, stream),
     )
-    with pytest.raises(MMExportError, match=r"wrong results.* in decode"):
+    with pytest.raises(MMExportError, match=rf"wrong results.* in {use}"):
         load("qwen2_vl", RTX)
 
 

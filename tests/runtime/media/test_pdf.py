@@ -56,6 +56,7 @@ SAVED_AS = {
     "object streams": edited(THREE, object_stream_mode=pikepdf.ObjectStreamMode.generate),
     "only editing is locked": locked(THREE, password=""),
     "text before it": b"\xef\xbb\xbf\r\nContent-Type: application/pdf\r\n\r\n" + THREE,
+    "German before it": "Warnung: ungültig\n".encode() + THREE,
     "a web page after it": THREE + b"<html>" + b"thanks " * 900,
     "padded": THREE + bytes(9000),
     "a wrong index": THREE.replace(b"startxref\n", b"startxref\n1"),
@@ -70,7 +71,8 @@ def test_pages_have_their_pixels_however_the_file_was_saved(how, tmp_path):
 
 
 def test_an_image_that_mentions_a_pdf_is_still_an_image():
-    assert_shows(pages(saved(sheet(1), "GIF", comment=b"from %PDF-1.4")), sheet(1))
+    assert_shows(pages(saved(sheet(1), "GIF", comment=b"from %PDF-1.4\n")), sheet(1))
+    assert not pdf.is_pdf(b"Our scanner writes %PDF-1.4 files.")
 
 
 @pytest.mark.parametrize("degrees", [90, 180, 270, -90])
@@ -273,6 +275,8 @@ def test_arrays_may_be_grey_transparent_or_not_contiguous():
         (rgb[10:90:2, 5:], rgb[10:90:2, 5:].copy()),
     ):
         assert_shows(pages(array), expected)
+    (video,) = read_parts({"it": {"video": np.stack([grey] * 2)}})
+    np.testing.assert_array_equal(next(video.frames([1])), np.dstack([grey] * 3))
     for array in (rgb[..., :2], rgb[0, 0], rgb[None], grey / 255):
         with pytest.raises(MMExportError, match=r"not uint8 .* for RGBA .* for grey"):
             pages(array)

@@ -205,6 +205,46 @@ def test_documents_come_out_one_file_each_and_only_whole(batch, answer):
     assert Path("out/a.md").read_bytes().decode() == "\n".join(written["out/a.pdf.txt"])
 
 
+def test_a_document_of_the_same_name_does_not_cost_the_earlier_ones_text(batch, answer):
+    put({"jan/report.pdf": pdf_of(1, 2), "feb/report.pdf": pdf_of(3), "feb/x": b""})
+    for month in ("jan", "feb"):
+        batch(month, *QUESTION, "-o", "out")
+    assert pages_in("out/report.txt") == as_pages([answer(3)])
+    assert pages_in("out/report.replaced-1.txt") == as_pages(map(answer, (1, 2)))
+    put({"feb/report.png": saved(sheet(4))})
+    batch("feb", *QUESTION, "-o", "out")
+    assert "out/report.txt is kept, but report.pdf now gives report.pdf.txt" in batch.printed
+
+
+def test_json_that_is_cut_off_gives_no_file(batch):
+    put({"a.pdf": pdf_of(1)})
+    with pytest.raises(MMExportError, match="1 failed"):
+        batch("a.pdf", "--prompt", "?", "--fields", "a,b", "--max-new-tokens", 3, "-o", "out")
+    assert not Path("out/a.txt").exists()
+
+
+@pytest.mark.parametrize(
+    ("schema", "cells"),
+    [
+        ({"allOf": [{"properties": {"b": {}}}], "const": {"a": 1, "b": 2}}, {"a": "1", "b": "2"}),
+        ({"const": 7}, {"a": "", "text": "7"}),
+    ],
+)
+def test_a_table_shows_all_of_an_answer(batch, schema, cells):
+    put({"a.pdf": pdf_of(1), "s.json": json.dumps(schema | {"properties": {"a": {}}}).encode()})
+    batch("a.pdf", "--prompt", "?", "--json-schema", "s.json", "-o", "out.csv")
+    header, row = table(Path("out.csv").read_bytes())
+    assert dict(zip(header[2:-1], row[2:-1], strict=True)) == cells
+
+
+@pytest.mark.parametrize("mistake", [("--json-schema", "s.json"), ("--template", "strng")])
+def test_a_question_that_no_file_could_answer_leaves_the_output_alone(batch, mistake):
+    put({"a.pdf": pdf_of(1), "s.json": b'{"type": "strng"}'})
+    with pytest.raises(MMExportError, match="strng"):
+        batch("a.pdf", *QUESTION, *mistake, "-o", "out.csv")
+    assert not Path("out.csv").exists()
+
+
 def test_a_page_may_fill_the_context_when_it_goes_into_a_file(batch, bundle, monkeypatch):
     limits, original = [], Executor.answer
 
@@ -316,8 +356,9 @@ def test_patterns_ignore_case_and_each_file_is_found_once():
 
     assert found("in/*/*.pdf", "in/[x].pdf") == ["a/1.PDF", "[x].pdf"]
     assert found("in/b/3.png", "./in/") == ["b/3.png", "[x].pdf", "a/1.PDF", "b/c/2.pdf"]
-    Path("in/b/loop").unlink()
     assert found("in/**/[12].pdf") == ["a/1.PDF", "b/c/2.pdf"]
+    put({"scans [2026]/~a.pdf": b"", "~b.pdf": b""})
+    assert found("scans [2026]/*.pdf", "~b.pdf") == ["scans [2026]/~a.pdf", "~b.pdf"]
 
 
 @pytest.mark.parametrize(

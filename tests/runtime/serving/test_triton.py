@@ -76,8 +76,9 @@ def add(repository, name, *arguments):
 
 def inputs_of(fields):
     for name, value in fields.items():
-        single = value if isinstance(value, str | bool) else json.dumps(value)
-        values = value if name in ("image", "audio", "video") else [single]
+        values = value
+        if name not in ("image", "audio", "video"):
+            values = [value if isinstance(value, str | bool) else json.dumps(value)]
         array = np.array(values, bool if isinstance(values[0], bool) else object)
         tensor = grpc.InferInput(name, array.shape, "BOOL" if array.dtype == bool else "BYTES")
         yield tensor.set_data_from_numpy(array)

@@ -38,7 +38,7 @@ FEWER_PAGES = (
 )
 
 # Viewers accept some text before the header, such as a web server leaves.
-_HEADER = re.compile(rb"(\xef\xbb\xbf)?[\s -~]*%PDF-")
+_HEADER = re.compile(rb"%PDF-|[\s -\xff]*%PDF-\d\.\d *[\r\n]")
 _OBJECT = re.compile(rb"\d \d+ obj")
 _HEAD_BYTES, _TAIL_BYTES = 1024, 1 << 20
 _WHITE = 0xFFFFFFFF

@@ -175,7 +175,8 @@ def load_video(source: object, where: str, choice: FrameChoice, allow_partial: b
         return source
     label = label_of(source, "video", where)
     try:
-        if isinstance(source, np.ndarray) and source.ndim != 4:
+        # Three axes are grey frames, unless they could be one colour image.
+        if isinstance(source, np.ndarray) and source.ndim != 4 - (source.shape[-1:] > (4,)):
             raise ValueError(f"the array is {source.shape}, not (frames, height, width, 3)")
         if isinstance(source, list | tuple | np.ndarray):
             if len(source) > MOST_PARTS:

@@ -31,7 +31,7 @@ def find_files(given: Sequence[str]) -> list[Found]:
         roots.append(_absolute(root))
         for match in matches:
             for path in _walk(match, seen) if match.is_dir() else [match]:
-                files.setdefault(_absolute(path), (path, path == Path(text).expanduser()))
+                files.setdefault(_absolute(path), (path, path == _path_of(text)))
                 if len(files) > MOST_FILES:
                     raise MMExportError(
                         f"there are over {MOST_FILES:,} files, which is the most: give one "
@@ -48,14 +48,22 @@ def _absolute(path: Path) -> Path:
     return Path(os.path.normpath(path.absolute()))
 
 
+def _path_of(text: str) -> Path:
+    return Path(os.path.expanduser(text))  # noqa: PTH111  (which takes ~scan.pdf for a file)
+
+
 def _expand(text: str) -> tuple[Path, list[Path]]:
     """The folder that an argument starts from, and the files and folders that it matches."""
-    path = Path(text).expanduser()
+    path = _path_of(text)
     if text and path.exists():
         return path if path.is_dir() else path.parent, [path]
     if not _WILDCARD.search(text):
         raise MMExportError(f"there is no file or folder {text!r}")
-    root = Path(*takewhile(lambda part: not _WILDCARD.search(part), path.parts))
+    # A folder that exists is meant literally, even as `scans [2026]`.
+    root = next((each for each in path.parents if each.is_dir()), Path())
+    root = root.joinpath(
+        *takewhile(lambda p: not _WILDCARD.search(p), path.relative_to(root).parts)
+    )
     # `*.pdf` also means `.PDF`, as scanners write it.
     pattern = _LETTER_OR_SET.sub(
         lambda found: f"[{found[0].lower()}{found[0].upper()}]" if found[1] else found[0],
@@ -64,7 +72,10 @@ def _expand(text: str) -> tuple[Path, list[Path]]:
     names = glob.glob(pattern, root_dir=root, recursive=True)  # noqa: PTH207  (skips hidden files)
     if not names:
         raise MMExportError(f"no file matches {text!r}")
-    return root, [root / name for name in sorted(names, key=_natural)]
+    # Links may lead to a folder by many ways, of which the shortest is kept.
+    longest_first = map(Path, sorted(names, key=len, reverse=True))
+    unique = {((root / name).parent.resolve(), name.name): name for name in longest_first}
+    return root, [root / name for name in sorted(map(str, unique.values()), key=_natural)]
 
 
 def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:

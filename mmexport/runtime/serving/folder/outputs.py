@@ -17,6 +17,7 @@ from mmexport.runtime.serving.folder.tables import (
     Row,
     csv_lines,
     encoded,
+    exceeds,
     fields_of,
     jsonl_lines,
 )
@@ -71,6 +72,15 @@ class Output(ABC):
                 row["error"] = CUT_OFF if is_cut else f"the answer is not JSON: {error}"
         return row
 
+    def _set_aside(self, path: Path, held: Sequence[str], coming: Sequence[str]) -> None:
+        """Copies an output that holds answers which its new content will lack."""
+        # An answer that was cut off, whose key has a second part, is improved and not lost.
+        earlier, now = ({key.partition("-")[0] for key in keys} for keys in (held, coming))
+        if gone := len(earlier - now):
+            names = (path.with_stem(f"{path.stem}.replaced-{n}") for n in count(1))
+            copy = shutil.copy2(path, next(name for name in names if not name.exists()))
+            self.notes.append(f"{gone:,} earlier answers no longer apply, and are kept in {copy}")
+
     @abstractmethod
     def plan(self, inputs: Sequence[Input]) -> list[Input]:
         """Returns the inputs that are to be answered."""
@@ -98,15 +108,12 @@ class Table(Output):
         if not tasks:
             return
         keys = [task.key for task in tasks if task.key]
-        # An answer that was cut off, whose key has a second part, is improved and not lost.
-        earlier, now = ({k.partition("-")[0] for k in ks} for ks in (self._earlier_keys(), keys))
-        if gone := len(earlier - now):
-            names = (self._path.with_stem(f"{self._path.stem}.replaced-{n}") for n in count(1))
-            copy = shutil.copy2(self._path, next(name for name in names if not name.exists()))
-            self.notes.append(f"{gone:,} earlier answers no longer apply, and are kept in {copy}")
-        rows = map(self.row_of, tasks)
-        is_csv = self._kind == "csv"
-        lines = csv_lines(rows, fields_of(self._schema)) if is_csv else jsonl_lines(rows)
+        self._set_aside(self._path, self._earlier_keys(), keys)
+        rows, fields = map(self.row_of, tasks), fields_of(self._schema)
+        if self._kind == "csv":
+            lines = csv_lines(rows, fields, exceeds(map(self.row_of, tasks), fields))
+        else:
+            lines = jsonl_lines(rows)
         self._journal.write(self._path, lines, keys)
 
     def _earlier_keys(self) -> list[str]:
@@ -128,12 +135,13 @@ class Folder(Output):
         return [item for item in inputs if self._is_wanted(item)]
 
     def on_complete(self, item: Input) -> None:
-        keys = [task.key for task in item.tasks if task.key]
+        keys = [task.key for task in item.tasks if task.key and "error" not in self.row_of(task)]
         if len(keys) < len(item.tasks) or not self._is_wanted(item):
             return
         path = self._paths[item]
         try:
-            if self._journal.keys_in(path) != keys:
+            if (held := self._journal.keys_in(path)) != keys:
+                self._set_aside(path, held or (), keys)
                 self._journal.write(path, map(encoded, self._texts_of(item)), keys)
         except OSError as error:
             item.tasks[0].error = f"cannot write {path}: {error.strerror}"
@@ -176,4 +184,7 @@ class Folder(Output):
             numbered = (f"{stem}-{n}" if n > 1 else stem for n in count(1))
             free = next(each for each in numbered if each.casefold() not in taken)
             taken.add(free.casefold())
+            before = self._path / f"{short}.{self._kind}"
+            if stem != short and self._journal.is_own(before) and before.exists():
+                self.notes.append(f"{before} is kept, but {name} now gives {free}.{self._kind}")
             yield self._path / f"{free}.{self._kind}"
