@@ -213,7 +213,8 @@ def python_names():
 
 
 def members_of(kind):
-    for name, member in vars(kind).items():
+    inherited = {name: each for name, each in vars(kind.__base__).items() if name[0] != "_"}
+    for name, member in (vars(kind) | inherited).items():
         if name in ("__init__", "__call__") or not name.startswith("_"):
             signature = ""
             if callable(member):

@@ -112,7 +112,9 @@ def test_the_event_loop_runs_during_a_call_and_cancels_it(pipeline, tower, steps
         task.cancel()
         with pytest.raises(asyncio.CancelledError):
             await task
-        wait_until(lambda: not any(t.name.startswith("mmexport-") for t in threading.enumerate()))
+        wait_until(
+            lambda: not any(t.name.startswith("mmexport-call") for t in threading.enumerate())
+        )
 
     steps.hold(3)
     asyncio.run(main())

@@ -10,6 +10,7 @@ import torch
 from transformers import RepetitionPenaltyLogitsProcessor
 
 from mmexport import MMExportError, Pipeline
+from mmexport.runtime.executor.speculation import pass_cost
 from mmexport.runtime.runners.step import DecodeStep
 from mmexport.runtime.sampling.drafts import Drafts
 from tests.helpers import source_model
@@ -133,11 +134,12 @@ def test_each_draft_gets_the_penalty_for_those_before_it(load, penalty):
         assert ours.log_sum_exp == pytest.approx(scores.logsumexp(0).item(), abs=1e-5)
 
 
-def test_drafting_backs_off_when_drafts_miss(bundle):
+def test_drafts_that_miss_cost_under_3_percent(bundle, passes):
     noise = {"logit_bias": dict.fromkeys(range(65, 75), 30), "temperature": 2, "seed": 0}
     settings = GREEDY | noise | {"max_new_tokens": 600}
-    result = Pipeline(bundle("qwen2_vl").folder).generate(ask("Go."), **settings)
-    assert result.drafted_tokens < 90
+    (pipeline := Pipeline(bundle("qwen2_vl").folder)).generate(ask("Go."), **settings)
+    cost = pass_cost(pipeline._executor.decoder)
+    assert sum(cost.of(width) for _, width in passes) < 1.03 * 600
 
 
 def test_the_option_caps_the_width_of_a_pass(bundle, passes):

@@ -148,7 +148,8 @@ def decoder_profiles(limits: Limits, decodes: bool = True) -> dict[str, Profile]
         **cache,
     }
     decode = {
-        "batch": Range.up_to(1, limits.max_batch, max(limits.max_batch, 2)),
+        # Even, since the CPU pads an int4 decoder's batches to pairs.
+        "batch": Range.up_to(1, limits.max_batch, round_up(limits.max_batch, 2)),
         "sequence": _fixed(1),
         "media": _fixed(1),
         **cache,

@@ -181,4 +181,5 @@ class LoadedModel:
         if self._closing.cancelled and not self._users and not self._is_freed:
             self._is_freed = True
             self._changed.notify_all()  # they wake when the lock is let go
+            self._starter = ThreadPoolExecutor(1)  # the old one's thread ends; late calls get this
             self._executor.close()

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mmexport.runtime.backends.base import HOST, Tensor, Work
-from mmexport.runtime.bundle.contract import HIDDEN_STATES, PREFILL, VERIFY
+from mmexport.runtime.bundle.contract import DECODE, HIDDEN_STATES, PREFILL, VERIFY
 from mmexport.runtime.bundle.manifest import Manifest
 from mmexport.runtime.bundle.preprocessing import RotaryAngles
 from mmexport.runtime.enums import Scheme
@@ -308,7 +308,7 @@ class DecoderRunner:
     def _padded(self, batch: int) -> int:
         if self._pads:
             return min(1 << (batch - 1).bit_length(), self._max_batch)
-        return batch + -batch % self._batch_multiple
+        return min(batch + -batch % self._batch_multiple, self.runner.profiles[DECODE]["batch"].max)
 
     def _lengths(self) -> list[int]:
         """Of each slot, and of the padding after them."""

@@ -82,8 +82,11 @@ def test_at_real_widths_weights_are_stored_once_and_prefill_copies_little(
     for component in built.manifest.components:
         engine = engine_of(component)
         assert engine.fused_attention
-        size = built.file(engine.file).stat().st_size
-        assert size < 1.1 * built.file(component.weights).stat().st_size
+        size, weights = (
+            built.file(each).stat().st_size for each in (engine.file, component.weights)
+        )
+        assert engine.weights_bytes < 1.01 * weights
+        assert size < (1 + 0.05 * len(component.profiles)) * weights  # each has its own kernels
     assert built.manifest.limits.max_context >= 8192
     decoder = built.manifest.decoder
     check_decoder(decoder)

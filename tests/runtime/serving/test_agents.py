@@ -1,32 +1,37 @@
-"""Tool loops about a photo, by clients that are not ours, against `serve` with trained weights."""
+"""Tool loops about an image, by clients that are not ours, against `serve` with trained weights."""
 
 import json
-from typing import Literal
 
 import pytest
 from openai import AsyncOpenAI, DefaultAsyncHttpxClient
+from PIL import Image, ImageDraw
 from pydantic import BaseModel
 from pydantic_ai import Agent, ImageUrl
 from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
 from tests.helpers.servers import http_server, image_part
-from tests.helpers.support import CAT, ask, photo
+from tests.helpers.support import ask
 from tests.runtime.serving.test_http import client_of
 
 pytestmark = pytest.mark.slow
 
-PICTURE = image_part(photo(CAT).crop((0, 60, 451, 172)))  # a strip, which is few tiles
-QUESTION = "Which animal is this, and in which room does it live?"
-ROOMS = {"dog": "garden", "cat": "kitchen", "horse": "stable"}
+QUESTION = "Look up the order number in this image. In which room is that order?"
 
 
-class Animal(BaseModel):
-    animal: Literal["dog", "cat", "horse"]
+def label():
+    """Only the image holds the number. It is a strip, which is few tiles."""
+    image = Image.new("RGB", (1024, 256), "white")
+    ImageDraw.Draw(image).text((60, 90), "Order number: 48213", "black", font_size=64)
+    return image_part(image)
 
 
-class Home(BaseModel):
-    room: Literal["garden", "kitchen", "stable"]
+class Order(BaseModel):
+    order_number: int
+
+
+class Place(BaseModel):
+    room: str
 
 
 @pytest.fixture(scope="module")
@@ -36,16 +41,16 @@ def server(smolvlm, tmp_path_factory):
 
 
 def test_openais_client_completes_a_tool_loop(server):
-    function = {"name": "room_of", "parameters": Animal.model_json_schema()}
+    function = {"name": "room_of", "parameters": Order.model_json_schema()}
     fields = {
         "model": "any",
         "tools": [{"type": "function", "function": function}],
         "temperature": 0,
     }
-    create, messages = client_of(server).chat.completions.create, ask(QUESTION, PICTURE)
+    create, messages = client_of(server).chat.completions.create, ask(QUESTION, label())
     message = create(messages=messages, tool_choice="required", **fields).choices[0].message
     call = message.tool_calls[0]
-    assert json.loads(call.function.arguments) == {"animal": "cat"}
+    assert json.loads(call.function.arguments) == {"order_number": 48213}
     messages += [message, {"role": "tool", "tool_call_id": call.id, "content": "the kitchen"}]
     answer = create(messages=messages, tool_choice="none", max_tokens=30, **fields)
     assert "kitchen" in answer.choices[0].message.content.lower()
@@ -61,14 +66,14 @@ def test_pydantic_ai_completes_a_tool_loop(server, api):
         """So small a model must be told when to use its tool, and when to answer."""
         return {"temperature": 0, "tool_choice": ["room_of"] if not asked else "none"}
 
-    agent = Agent(model, output_type=Home, model_settings=settings)
+    agent = Agent(model, output_type=Place, model_settings=settings)
 
     @agent.tool_plain
-    def room_of(animal: Literal["dog", "cat", "horse"]) -> str:
-        asked.append(animal)
-        return ROOMS[animal]
+    def room_of(order_number: int) -> str:
+        asked.append(order_number)
+        return "the kitchen"
 
     result = agent.run_sync(
-        [ImageUrl(PICTURE["image_url"]["url"], media_type="image/png"), QUESTION]
+        [ImageUrl(label()["image_url"]["url"], media_type="image/png"), QUESTION]
     )
-    assert (asked, result.output.room) == (["cat"], "kitchen")
+    assert (asked, result.output.room) == ([48213], "kitchen")
