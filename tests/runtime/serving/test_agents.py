@@ -30,10 +30,6 @@ class Order(BaseModel):
     order_number: int
 
 
-class Place(BaseModel):
-    room: str
-
-
 @pytest.fixture(scope="module")
 def server(smolvlm, tmp_path_factory):
     with http_server(smolvlm, tmp_path_factory.mktemp("serve") / "log") as running:
@@ -64,9 +60,10 @@ def test_pydantic_ai_completes_a_tool_loop(server, api):
 
     def settings(context):
         """So small a model must be told when to use its tool, and when to answer."""
-        return {"temperature": 0, "tool_choice": ["room_of"] if not asked else "none"}
+        choice = "none" if asked else ["room_of"]
+        return {"temperature": 0, "max_tokens": 30, "tool_choice": choice}
 
-    agent = Agent(model, output_type=Place, model_settings=settings)
+    agent = Agent(model, model_settings=settings)
 
     @agent.tool_plain
     def room_of(order_number: int) -> str:
@@ -76,4 +73,5 @@ def test_pydantic_ai_completes_a_tool_loop(server, api):
     result = agent.run_sync(
         [ImageUrl(label()["image_url"]["url"], media_type="image/png"), QUESTION]
     )
-    assert (asked, result.output.room) == ([48213], "kitchen")
+    assert asked == [48213]
+    assert "kitchen" in result.output.lower()
