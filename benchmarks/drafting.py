@@ -96,13 +96,16 @@ def pass_costs(pipeline, context, rounds=30):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--page", action="append", type=Path, default=[PHOTOS / "page.png"])
+    parser.add_argument("--only", default="", help="the requests whose names hold this text")
     parser.add_argument("--quantize", default="none")
     parser.add_argument("--runs", type=int, default=7, help="timed, after one warm-up")
     parser.add_argument("--keep", type=Path, help="a folder of bundles, to fill or to use again")
     options, costs = parser.parse_args(), []
     print("|", " | ".join(COLUMNS), "|\n" + "|---" * len(COLUMNS) + "|")
     with scratch_folder(None) as scratch:
-        for model, cases in requests(options.page):
+        for model, every in requests(options.page):
+            if not (cases := [case for case in every if options.only in case[0]]):
+                continue
             if not (
                 folder := (options.keep or scratch) / f"{model[-12:]} {options.quantize}"
             ).exists():

@@ -56,7 +56,8 @@ def pass_cost(decoder: DecoderRunner) -> PassCost:
     component, loaded = decoder.runner.component, decoder.runner.stages[0]
     is_quantized = component.scheme != Scheme.NONE
     if loaded.backend.memory is HOST:
-        cost = PassCost(0.05, 0.12) if is_quantized else PassCost(0.12, 0.07)
+        # A float decoder's start is 0.15. The margin keeps free text from taking long shots.
+        cost = PassCost(0.05, 0.12) if is_quantized else PassCost(0.25, 0.07)
     else:  # ONNX Runtime's kernels for quantised weights are made for one token
         cost = PassCost(0.1, 0.25 if is_quantized and not loaded.stage.engine else 0.02)
     if ROUTING_MARGIN in component.ports:  # each token reads experts of its own
