@@ -105,7 +105,8 @@ def test_a_damaged_bundle_in_the_cache_is_built_again(checkpoint, tmp_path, monk
 
 @on_linux
 @pytest.mark.parametrize("mode", ["r+b", "wb"], ids=["as rsync --inplace", "as cp"])
-def test_files_written_over_a_loaded_bundle_change_nothing(bundle, tmp_path, mode):
+def test_files_written_over_a_loaded_bundle_change_nothing(bundle, tmp_path, monkeypatch, mode):
+    monkeypatch.delattr("os.memfd_create", raising=False)  # as in conda's Python
     original = bundle("qwen2_vl").folder
     folder = copy_of(original, tmp_path / "a\nname")
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from mmexport.runtime.errors import MMExportError
 
-_MAP_FIXED = 0x10
+_MAP_FIXED, _MFD_CLOEXEC = 0x10, 1
 _PIECE = 1 << 24
 _locks: dict[Path, threading.Lock] = {}
 
@@ -54,11 +54,15 @@ def _mappings_of(paths: Sequence[Path]) -> set[range]:
 def _replace_with_copy(addresses: range) -> None:
     """Copy the pages to a file in memory, and map that at the same addresses."""
     # Writing to each page would not do: truncating a file drops its private copies too.
-    map_at = ctypes.CDLL(None, use_errno=True).mmap
+    libc = ctypes.CDLL(None, use_errno=True)
+    map_at = libc.mmap
     map_at.restype = ctypes.c_size_t
     map_at.argtypes = *[ctypes.c_size_t] * 2, *[ctypes.c_int] * 3, ctypes.c_long
     access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
-    with os.fdopen(os.memfd_create("weights"), "wb") as copy:
+    # Conda's Python is built without os.memfd_create.
+    if (descriptor := libc.memfd_create(b"weights", _MFD_CLOEXEC)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    with os.fdopen(descriptor, "wb") as copy:
         for start in addresses[::_PIECE]:  # in pieces, so that little is in memory twice
             size = min(_PIECE, addresses.stop - start)
             copy.write((ctypes.c_char * size).from_address(start))

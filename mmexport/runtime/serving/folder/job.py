@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+from mmexport.runtime import heap
 from mmexport.runtime.bundle.manifest import Manifest
 from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.executor.executor import Executor
@@ -73,6 +74,7 @@ class FolderJob:
             if not left[item]:
                 self.output.on_complete(item)
             on_answer()
+            heap.trim()  # or each worker thread keeps what its largest page needed
 
         with closing(self.output):
             for item in self.inputs:
