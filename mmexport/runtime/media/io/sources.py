@@ -19,6 +19,7 @@ from PIL import Image
 
 from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.media.io.containers import bytes_held, is_short, read_at
+from mmexport.runtime.utils import version_numbers
 
 MOST_PIXELS = 250_000_000  # in one image: the largest cameras in phones have 200 million
 MOST_PIXELS_IN_ALL = 4 * MOST_PIXELS  # in one request's images, which are held together
@@ -31,10 +32,10 @@ MediaSource = Path | bytes
 
 # A playlist could otherwise make FFmpeg open other files and addresses.
 _NO_LINKS = {"protocol_whitelist": "none"}
-_OPTIONS: dict[str, Any] = {
-    "options": {"max_pixels": str(MOST_FRAME_PIXELS)},
-    "metadata_errors": "ignore",
-}
+_OPTIONS: dict[str, Any] = {"options": {"max_pixels": str(MOST_FRAME_PIXELS)}}
+# Earlier ones refuse a tag that is not UTF-8. PyAV 19, which needs Python 3.12, has no such option.
+if version_numbers(av.__version__) < (19,):
+    _OPTIONS["metadata_errors"] = "ignore"
 FRAME_LIMIT = f"a frame may have {MOST_FRAME_PIXELS:,} pixels: scale it down"
 MAX_DAMAGED_SHARE = 0.1
 # In formats whose timestamps may jump, a gap of more seconds than this is closed, as in ffplay.
