@@ -66,6 +66,12 @@ def test_any_format_gives_the_same_sound(tmp_path, name, codec, rate, layout, ch
     np.testing.assert_allclose(samples[2000:14000], tone(RATE)[2000:14000], atol=0.03)
 
 
+def test_a_tag_in_a_legacy_encoding_is_passed_over(tmp_path):
+    clean = write_audio(tmp_path / "a.wav", tone(RATE), RATE, "pcm_f32le").read_bytes()
+    assert (tagged := clean.replace(b"Lavf", "Café".encode("latin-1"))) != clean
+    np.testing.assert_array_equal(samples_of({"audio": tagged}), samples_of({"audio": clean}))
+
+
 @pytest.mark.parametrize(
     "part",
     [
