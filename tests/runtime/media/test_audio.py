@@ -68,7 +68,8 @@ def test_any_format_gives_the_same_sound(tmp_path, name, codec, rate, layout, ch
 
 def test_a_tag_in_a_legacy_encoding_is_passed_over(tmp_path):
     clean = write_audio(tmp_path / "a.wav", tone(RATE), RATE, "pcm_f32le").read_bytes()
-    assert (tagged := clean.replace(b"Lavf", "Café".encode("latin-1"))) != clean
+    tagged = clean.replace(b"Lavf", "Café".encode("latin-1"))
+    assert tagged != clean
     np.testing.assert_array_equal(samples_of({"audio": tagged}), samples_of({"audio": clean}))
 
 
