@@ -176,6 +176,7 @@ def batch(
     )
     _check_question(question, manifest)
     heap.unmap_large_blocks()
+    heap.share_one_heap()
     with progress_bar(transient=True) as bar:
         tracked = bar.track(files, description="reading")
         job = FolderJob(tracked, output, kind, manifest, question)

@@ -10,7 +10,7 @@ import platform
 from PIL import Image
 
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # from malloc.h
 _LARGE = 4 << 20  # above what a decode step allocates, which would be slower in fresh pages
 
 
@@ -24,6 +24,12 @@ def unmap_large_blocks() -> None:
     if _GLIBC:
         _GLIBC.mallopt(_M_MMAP_THRESHOLD, _LARGE)
         _GLIBC.mallopt(_M_TRIM_THRESHOLD, 2 * _LARGE)
+
+
+def share_one_heap() -> None:
+    """Gives new threads no heaps of their own, which fragment over a long run. Global too."""
+    if _GLIBC:
+        _GLIBC.mallopt(_M_ARENA_MAX, 1)
 
 
 def trim() -> None:

@@ -74,7 +74,7 @@ class FolderJob:
             if not left[item]:
                 self.output.on_complete(item)
             on_answer()
-            heap.trim()  # or each worker thread keeps what its largest page needed
+            heap.trim()
 
         with closing(self.output):
             for item in self.inputs:
