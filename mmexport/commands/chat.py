@@ -20,13 +20,11 @@ def chat(
     fps: shared.Fps = None,
     max_frames: shared.MaxFrames = None,
     allow_partial: shared.AllowPartial = False,
-    max_new_tokens: Annotated[int | None, Option(help="Longest answer, in tokens.")] = None,
-    temperature: Annotated[float | None, Option(help="0 is greedy.")] = None,
-    top_k: Annotated[int | None, Option(help="Draw from this many tokens; 0 for all.")] = None,
-    repetition_penalty: Annotated[float | None, Option(help="1 is none.")] = None,
-    thinking: Annotated[
-        bool | None, Option("--thinking/--no-thinking", help="Whether a model reasons first.")
-    ] = None,
+    max_new_tokens: shared.MaxNewTokens = None,
+    temperature: shared.Temperature = None,
+    top_k: shared.TopK = None,
+    repetition_penalty: shared.RepetitionPenalty = None,
+    thinking: shared.Thinking = None,
     stats: Annotated[
         bool, Option("--stats", help="Show each answer's token counts and speed.")
     ] = False,

@@ -56,6 +56,9 @@ JsonSchema = Annotated[
 Choices = Annotated[
     list[str] | None, Option(metavar="TEXT", help="Answer with one of these. Repeatable.")
 ]
+MaxNewTokens = Annotated[int | None, Option(help="Longest answer, in tokens.")]
+Temperature = Annotated[float | None, Option(help="0 is greedy.")]
+TopK = Annotated[int | None, Option(help="Draw from this many tokens; 0 for all.")]
 RepetitionPenalty = Annotated[float | None, Option(help="1 is none.")]
 Seed = Annotated[int | None, Option(help="Makes sampling repeatable.")]
 System = Annotated[str | None, Option(help="System message.")]

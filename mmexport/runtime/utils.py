@@ -38,6 +38,10 @@ def env_flag(name: str, default: bool = False) -> bool:
         raise MMExportError(f"{name} is {text!r}: set it to 1 or 0") from error
 
 
+def round_up(size: int, multiple: int) -> int:
+    return size + -size % multiple
+
+
 def even_runs(weights: Sequence[int], count: int) -> list[range]:
     """Split `weights` into `count` non-empty index ranges, minimising the largest sum."""
     totals = [0, *accumulate(weights)]

@@ -1,6 +1,5 @@
 """Turns the limits that a user asks for into preprocessing settings and optimisation profiles."""
 
-import math
 from collections.abc import Callable
 
 from mmexport.export.options import LimitOptions
@@ -23,6 +22,7 @@ from mmexport.runtime.enums import Lowering, Scheme, Target
 from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.media.processors.patches import USUAL_IMAGE_TOKENS
 from mmexport.runtime.media.processors.registry import Processors
+from mmexport.runtime.utils import round_up
 
 MIN_CONTEXT = 16  # room for the probes
 USUAL_CONTEXT = 8192
@@ -125,10 +125,6 @@ def _settle(wanted: LimitOptions, batch: int, media: MediaSpecs, model_context: 
             f"--max-context is {context:,}: this model takes {MIN_CONTEXT} to {model_context:,}"
         )
     return Limits(max_context=context, max_batch=batch, max_image_tokens=image_tokens)
-
-
-def round_up(size: int, multiple: int) -> int:
-    return math.ceil(size / multiple) * multiple
 
 
 def _fixed(size: int) -> Range:

@@ -20,7 +20,7 @@ from mmexport.runtime.runners.kv_cache import CacheLocation, KVCache
 from mmexport.runtime.runners.prediction import Prediction, predictions_of
 from mmexport.runtime.runners.prefill import expert_runs, run_chunks
 from mmexport.runtime.runners.step import RESULTS, Rows, Steps
-from mmexport.runtime.utils import Array
+from mmexport.runtime.utils import Array, round_up
 
 WIDTH_MULTIPLE = 4  # of the tokens that a GPU's pass adds to each sequence, to keep its shapes few
 
@@ -308,7 +308,8 @@ class DecoderRunner:
     def _padded(self, batch: int) -> int:
         if self._pads:
             return min(1 << (batch - 1).bit_length(), self._max_batch)
-        return min(batch + -batch % self._batch_multiple, self.runner.profiles[DECODE]["batch"].max)
+        most = self.runner.profiles[DECODE]["batch"].max
+        return min(round_up(batch, self._batch_multiple), most)
 
     def _lengths(self) -> list[int]:
         """Of each slot, and of the padding after them."""

@@ -24,7 +24,6 @@ class CallReader:
     def __init__(self, form: CallFormat, tools: Sequence[Tool]) -> None:
         self.form = form
         self._schemas = {t["function"]["name"]: t["function"].get("parameters") for t in tools}
-        self._tag = form.tag
         arguments = "" if form.before_key else r"\s*(?=\{)"
         self._start = re.compile(
             rf"{_loosely(form.opening)}\s*((?:{NAME}))\s*{_loosely(form.after_name)}{arguments}"
@@ -48,7 +47,7 @@ class CallReader:
                 yield self._more_json()
             elif self._is_closing:
                 self._skip_closing(is_last)
-            elif self._held.lstrip().startswith(self._tag):
+            elif self._held.lstrip().startswith(self.form.tag):
                 yield from self._call(is_last)
             else:
                 yield self._text(is_last)
@@ -57,7 +56,7 @@ class CallReader:
 
     def _text(self, is_last: bool) -> str:
         """The text before a call, without the line breaks that set the call apart."""
-        held, tag = self._held, self._tag
+        held, tag = self._held, self.form.tag
         if (end := held.find(tag)) < 0 and not is_last:
             starts = range(max(len(held) - len(tag), 0), len(held) + 1)
             end = next(start for start in starts if tag.startswith(held[start:]))
@@ -76,7 +75,7 @@ class CallReader:
             yield self._begin(found[1], json.dumps(arguments, ensure_ascii=False))
             self.finished += 1
         elif is_last or (not found and len(text) > _LONGEST_START):  # it was text after all
-            before, tag, self._held = self._held.partition(self._tag)
+            before, tag, self._held = self._held.partition(self.form.tag)
             yield before + tag
 
     def _begin(self, name: str, arguments: str) -> CallDelta:

@@ -175,9 +175,10 @@ def load_video(source: object, where: str, choice: FrameChoice, allow_partial: b
         return source
     label = label_of(source, "video", where)
     try:
-        # Three axes are grey frames, unless they could be one colour image.
-        if isinstance(source, np.ndarray) and source.ndim != 4 - (source.shape[-1:] > (4,)):
-            raise ValueError(f"the array is {source.shape}, not (frames, height, width, 3)")
+        if isinstance(source, np.ndarray):
+            is_grey = source.ndim > 0 and source.shape[-1] > 4  # a width, and not channels
+            if source.ndim != (3 if is_grey else 4):
+                raise ValueError(f"the array is {source.shape}, not (frames, height, width, 3)")
         if isinstance(source, list | tuple | np.ndarray):
             if len(source) > MOST_PARTS:
                 raise ValueError(f"it lists {len(source):,} frames, and the most is {MOST_PARTS:,}")

@@ -29,9 +29,10 @@ def find_files(given: Sequence[str]) -> list[Found]:
     for text in given:
         root, matches = _expand(text)
         roots.append(_absolute(root))
+        named = _path_of(text)
         for match in matches:
             for path in _walk(match, seen) if match.is_dir() else [match]:
-                files.setdefault(_absolute(path), (path, path == _path_of(text)))
+                files.setdefault(_absolute(path), (path, path == named))
                 if len(files) > MOST_FILES:
                     raise MMExportError(
                         f"there are over {MOST_FILES:,} files, which is the most: give one "
@@ -40,7 +41,7 @@ def find_files(given: Sequence[str]) -> list[Found]:
     if not files:
         raise MMExportError(f"there are no files in {', '.join(given)}")
     common = os.path.commonpath([*roots, *(path.parent for path in files)])
-    return [Found(path, key.relative_to(common), named) for key, (path, named) in files.items()]
+    return [Found(path, key.relative_to(common), own) for key, (path, own) in files.items()]
 
 
 def _absolute(path: Path) -> Path:

@@ -111,7 +111,8 @@ class Table(Output):
         self._set_aside(self._path, self._earlier_keys(), keys)
         rows, fields = map(self.row_of, tasks), fields_of(self._schema)
         if self._kind == "csv":
-            lines = csv_lines(rows, fields, exceeds(map(self.row_of, tasks), fields))
+            with_text = not fields or exceeds(map(self.row_of, tasks), fields)
+            lines = csv_lines(rows, fields, with_text)
         else:
             lines = jsonl_lines(rows)
         self._journal.write(self._path, lines, keys)
