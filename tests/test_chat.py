@@ -215,6 +215,12 @@ def test_a_mistake_ends_a_piped_conversation(bundle, line, message):
         piped(bundle("qwen2_vl"), f"{line}\nHello".encode(errors="surrogateescape"))
 
 
+def test_a_file_that_was_never_attached_need_not_be_dropped(bundle):
+    with pytest.raises(MMExportError, match=r"absent\.png: No such file") as caught:
+        piped(bundle("qwen2_vl"), f"/image {CAT}\n/image absent.png\n".encode())
+    assert "/detach" not in str(caught.value)
+
+
 def test_a_model_that_cannot_think_says_so_before_any_message(bundle):
     with pytest.raises(MMExportError, match=r"--thinking.* no switch for reasoning"):
         piped(bundle("qwen2_vl"), b"", "--thinking")

@@ -52,7 +52,7 @@ class Repl:
                     raise
                 note("Ctrl-D or /exit leaves.")
             except MMExportError as error:
-                message = printable(f"{error}{self._remedy_for(error)}")
+                message = printable(str(error))
                 if not self._is_interactive:
                     raise MMExportError(message) from error
                 print(f"error: {message}", file=sys.stderr)
@@ -116,6 +116,8 @@ class Repl:
             result = self._ask(text, printer)
         except CancelledError:
             result = None
+        except MMExportError as error:
+            raise MMExportError(f"{error}{self._remedy_for(error)}") from error
         finally:
             printer.end()
         if result is None:
