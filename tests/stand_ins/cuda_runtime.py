@@ -27,6 +27,7 @@ class Stream:
         self.gpu = gpu
         self.queue, self.done = [], 0
         self.recording = None
+        self.capturer = None  # the thread that is capturing, unless the capture binds every thread
         self.spoilt = False
 
     def drain(self, until=None):
@@ -89,7 +90,9 @@ class Device:
         return address
 
     def forbid_capture(self):
-        assert all(stream.recording is None for stream in self.streams.values())
+        """CUDA's rule for unsafe calls: another thread's capture counts only if it is global."""
+        for stream in list(self.streams.values()):
+            assert stream.recording is None or stream.capturer not in (None, threading.get_ident())
 
     def bytes_at(self, address, count, gpu=None):
         for start, block in list(self.allocations.items()):
@@ -271,7 +274,9 @@ class CudaRuntime:
 
     def cudaStreamBeginCapture(self, stream, mode):
         assert isinstance(mode, self.cudaStreamCaptureMode)
-        self._device.streams[stream].recording = []
+        source = self._device.streams[stream]
+        is_global = mode == self.cudaStreamCaptureMode.cudaStreamCaptureModeGlobal
+        source.capturer, source.recording = None if is_global else threading.get_ident(), []
         return OK
 
     def cudaStreamEndCapture(self, stream):

@@ -4,6 +4,7 @@ import ctypes
 import gc
 import logging
 import math
+import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -219,7 +220,7 @@ def _record(memory: CudaMemory, work: Callable[[], None]) -> Any:
     cuda = memory.cuda
     # In the default mode, an allocation by any other thread would spoil the capture.
     mode = cuda.api.cudaStreamCaptureMode.cudaStreamCaptureModeThreadLocal
-    with cuda.current(), _no_collection():
+    with cuda.current(), _NO_COLLECTION:
         cuda("cudaStreamBeginCapture", memory.stream, mode)
         try:
             work()
@@ -236,13 +237,27 @@ def _record(memory: CudaMemory, work: Callable[[], None]) -> Any:
             raise
 
 
-@contextmanager
-def _no_collection() -> Iterator[None]:
-    """Pause garbage collection: freeing a tensor calls cudaFree, which a capture forbids."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+class _CollectionPause:
+    """Pauses garbage collection: freeing a tensor calls cudaFree, which a capture forbids.
+
+    The collector is the whole process's, so it resumes only once no thread is capturing.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._captures, self._was_enabled = threading.Lock(), 0, False
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._captures:
+                self._was_enabled = gc.isenabled()
+                gc.disable()
+            self._captures += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._captures -= 1
+            if not self._captures and self._was_enabled:
+                gc.enable()
+
+
+_NO_COLLECTION = _CollectionPause()
