@@ -37,6 +37,7 @@ quick: lint
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror mmexport/runtime/backends/cpu_kernels/*.[ch]
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 

@@ -19,11 +19,12 @@ MODULES = {"attention's Q and V": "(q|v)_proj", "every matrix": "_proj"}
 
 
 def write_adapters(source, folder, modules):
-    """Copies of one, since their values do not affect the time."""
+    """Copies of one. It is all random, since the CPU skips the zeros that PEFT starts with."""
     import peft
 
     if not folder.exists():
-        config = peft.LoraConfig(r=RANK, target_modules=rf".*(language|text)_model.*{modules}")
+        names = rf".*(language|text)_model.*{modules}"
+        config = peft.LoraConfig(r=RANK, target_modules=names, init_lora_weights=False)
         model = peft.get_peft_model(source_model.model_of(source), config)
         model.save_pretrained(folder / ADAPTERS[0])
         model.unload()

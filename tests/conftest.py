@@ -212,3 +212,9 @@ def stand_in_gpu(monkeypatch):
 @pytest.fixture
 def load(variant, request):
     return partial(loaded, variant, stand_in=lambda: request.getfixturevalue("stand_in_gpu"))
+
+
+@pytest.fixture
+def unprobed(monkeypatch):
+    """For a bundle whose weights were altered, which its probes would refuse as it loads."""
+    monkeypatch.setattr("mmexport.runtime.executor.executor.require_probe", lambda *_: None)

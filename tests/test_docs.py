@@ -189,6 +189,8 @@ def test_the_wheel_is_typed_and_licensed_and_holds_only_the_package(tmp_path):
     info = f"mmexport-{cli.__version__}.dist-info"
     assert {name.partition("/")[0] for name in wheel.namelist()} == {"mmexport", info}
     assert {"mmexport/py.typed", f"{info}/licenses/LICENSE"} < set(wheel.namelist())
+    kernels = ROOT.glob("mmexport/runtime/backends/cpu_kernels/*.[ch]")
+    assert set() < {path.relative_to(ROOT).as_posix() for path in kernels} < set(wheel.namelist())
     assert b"License-Expression: Apache-2.0" in wheel.read(f"{info}/METADATA")
 
 

@@ -136,21 +136,23 @@ def test_every_key_of_format_1_is_still_read():
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_bundle_has_the_oldest_format_that_holds_it(bundle, family):
-    """A GPU's decoder needs format 2 in any family, and so does any that writes text."""
+    """A GPU's decoder needs format 2 in any family, and so do our CPU kernels and drafting."""
     manifest = bundle(family).manifest
     assert manifest.format_version == 2
     for component in manifest.components:
-        manifest = manifest.with_component(
-            component, targets={Target.CPU: component.targets[Target.CPU]}
-        )
+        (stage,) = component.targets[Target.CPU]
+        plain = stage.model_copy(update={"kernel_graph": None, "is_batch_invariant": False})
+        manifest = manifest.with_component(component, targets={Target.CPU: (plain,)})
     assert contract.format_of(manifest) == (1 if family == "ming_image" else 2)
 
 
 @pytest.mark.parametrize("family", FAMILIES_OF_0_1)
-def test_a_family_of_0_1_gains_only_the_keys_for_gpu_profiles_and_drafts(bundle, family):
+def test_a_family_of_0_1_gains_only_the_keys_for_gpu_profiles_drafts_and_kernels(bundle, family):
     written = set(written_paths(bundle(family).manifest)) - recorded("format-1.txt")
     drafts = {"limits.max_draft_tokens", "decoders.*.targets.*.*.batch_graph"}
+    drafts |= {"decoders.*.targets.*.*.is_batch_invariant"}
     expected = {"decoders.*.targets.*.*", *(() if family == "ming_image" else drafts)}
+    expected |= {f"{each}.targets.*.*.kernel_graph" for each in ("tower", "decoders.*")}
     assert {path.partition(".profiles")[0] for path in written} == expected
     for decoder in bundle(family).manifest.decoders:
         assert "profiles" not in decoder.targets[Target.CPU][0].model_dump()
@@ -164,7 +166,7 @@ def test_a_rebuilt_bundle_states_the_running_version(tmp_path):
     )
     assert (before["mmexport_version"], after["mmexport_version"]) == ("0.1.0", cli.__version__)
     assert after.keys() == before.keys()
-    assert after["format_version"] == 1
+    assert after["format_version"] == 2  # for the graphs of the CPU kernels
 
 
 @pytest.mark.parametrize("key", ["digests", "file_sizes"])

@@ -10,6 +10,7 @@ from importlib.util import find_spec
 from mmexport import __version__
 from mmexport.export.plan.targets import builder_version, unbuildable_reason
 from mmexport.runtime.backends import availability, extras
+from mmexport.runtime.backends.cpu_kernels import Kernels, find_kernels
 from mmexport.runtime.backends.cuda import missing_gpu_reason
 from mmexport.runtime.disk_cache import engine_cache_root
 from mmexport.runtime.enums import Target
@@ -70,7 +71,15 @@ def _backends() -> Iterator[str]:
         )
         if has_builder and (obstacle := unbuildable_reason(target)) != (reason or ""):
             state += f"; cannot build engines: {obstacle}" if obstacle else "; builds engines"
+        if target == Target.CPU and not reason:
+            state += _kernels()
         yield f"{name}: {state}"
+
+
+def _kernels() -> str:
+    if isinstance(found := find_kernels(), Kernels):
+        return f", with mmexport's kernels for {found.instructions}"
+    return f", without mmexport's kernels: {found}"
 
 
 def _extras() -> Iterator[str]:

@@ -100,6 +100,8 @@ def _stage_lines(bundle: Bundle, target: Target, stage: Stage, is_part: bool) ->
     layers = f", layers {stage.layers[0]}-{stage.layers[-1]}" if is_part else ""
     ops = ", primitive ops" if stage.lowering == Lowering.PRIMITIVE else ""
     yield f"  graph    {_file_text(bundle, stage.graph)}{layers}{ops}"
+    if stage.kernel_graph:
+        yield f"  graph    {_file_text(bundle, stage.kernel_graph)}, for our own kernels"
     if stage.own_weights:
         yield f"  weights  {_file_text(bundle, stage.own_weights)}"
     if engine := stage.engine:

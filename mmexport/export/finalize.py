@@ -8,8 +8,9 @@ import onnx_ir as ir
 
 from mmexport.export.engines.builder import EngineJob
 from mmexport.export.engines.cache import cached_engine, find_engine
+from mmexport.export.lowering.kernels import is_batch_invariant, takes_kernels
 from mmexport.export.lowering.lower import allow_batches_of_drafts, lower, ports_of, stage_graph
-from mmexport.export.lowering.weights import write_derived
+from mmexport.export.lowering.weights import share_derived, write_derived
 from mmexport.export.options import BuildOptions, Progress
 from mmexport.export.plan.budget import check_built
 from mmexport.export.plan.limits import stage_profiles
@@ -80,10 +81,11 @@ def lower_stages(
 ) -> list[Stage]:
     """Cut a component's portable graph into the planned stages, and write each for `target`."""
     portable, stages = ir.load(bundle.file(component.portable_graph)), []
+    precision = bundle.manifest.precision
     for index, layers in enumerate(plan.stages):
         name = f"{component.name}.{index}" if len(plan.stages) > 1 else component.name
         model = stage_graph(portable, layers)
-        lower(model, component, target, plan.lowering, bundle.manifest.precision)
+        lower(model, component, target, plan.lowering, precision)
         own_weights = bundle.folder / f"{name}.{target}.weights"
         stage = Stage(
             name=name,
@@ -101,6 +103,15 @@ def lower_stages(
         if is_batched and allow_batches_of_drafts(model):
             stage = stage.model_copy(update={"batch_graph": f"{name}.{target}.batch.onnx"})
             _save(model, bundle.folder / str(stage.batch_graph))
+        if takes_kernels(component, target, precision):
+            fused, file = stage_graph(portable, layers), f"{name}.{target}.kernels.onnx"
+            lower(fused, component, target, plan.lowering, precision, with_kernels=True)
+            share_derived(fused, model)
+            _save(fused, bundle.folder / file)
+            is_invariant = is_batch_invariant(fused, component)
+            stage = stage.model_copy(
+                update={"kernel_graph": file, "is_batch_invariant": is_invariant}
+            )
         stages.append(stage)
     return stages
 

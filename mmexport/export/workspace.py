@@ -25,7 +25,7 @@ from mmexport.runtime.utils import copy_permissions, size_text
 RESUMABLE_DAYS = 7
 _OURS = re.compile(
     r"(manifest|tokenizer)\.json|(tower|decoder|media_decoder|drafter)\.(weights|portable\.onnx"
-    rf"|probe\.safetensors|(\d+\.)?({'|'.join(Target)})\.(weights|(batch\.)?onnx|engine))"
+    rf"|probe\.safetensors|(\d+\.)?({'|'.join(Target)})\.(weights|(batch\.|kernels\.)?onnx|engine))"
 )
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 

@@ -34,10 +34,17 @@ class DiskCacheEntry:
         root = engine_cache_root()
         self._path = root and root / kind / key_of(*parts)
 
-    def read(self) -> bytes:
-        """The cached bytes, which are empty on a miss."""
+    def read(self, only_own: bool = False) -> bytes:
+        """The cached bytes, which are empty on a miss.
+
+        `only_own` is for code. In a shared cache, it passes over what another user wrote.
+        """
+        if self._path is None:
+            return b""
         try:
-            return self._path.read_bytes() if self._path else b""
+            with self._path.open("rb") as file:
+                is_foreign = only_own and os.fstat(file.fileno()).st_uid != os.getuid()
+                return b"" if is_foreign else file.read()
         except OSError:
             return b""
 

@@ -130,7 +130,7 @@ def test_the_cpu_runs_every_matmul_on_an_integer_kernel(
     built = quantized("qwen2_vl", scheme, precision)
     ops = {}
     for each in built.manifest.components:
-        Saving(Target.CPU).load(built, each, each.targets[Target.CPU][0])
+        Saving(Target.CPU, uses_kernels=False).load(built, each, each.targets[Target.CPU][0])
         ops[each.name] = {node.op_type for node in ir.load(tmp_path / "optimised.onnx").graph}
     assert kernel in ops["tower"]
     assert "MatMulNBits" in ops["decoder"]
@@ -158,6 +158,7 @@ def test_large_matmuls_are_rounded_by_rows_alike_with_and_without_vnni(
 ):
     """ONNX Runtime takes the branch for signed weights only where that kernel is exact."""
     original, results = quantized("qwen2_vl", "w8a8", "fp32"), []
+    monkeypatch.setenv("MMEXPORT_CPU_KERNELS", "0")
     monkeypatch.setattr(ort_quantized, "_SMALL_MATRIX", 0)
     for try_signed in (ort_quantized._try_signed, lambda edit: edit.constant(0, ir.DataType.BOOL)):
         monkeypatch.setattr(ort_quantized, "_try_signed", try_signed)
@@ -232,8 +233,11 @@ def test_one_corrupted_int4_scale_fails_the_probes(quantized, tmp_path):
 
 
 @pytest.mark.parametrize("scheme", ["int8", "w8a8", "int4"])
-def test_a_request_is_not_affected_by_its_neighbours(quantized, scheme):
-    model = on_cpu(quantized("qwen2_vl", scheme, "fp32"), Target.CPU)
+def test_a_request_is_not_affected_by_its_neighbours(quantized, scheme, monkeypatch):
+    """On ONNX Runtime's kernels. Our own are held to more, in test_kernel_graphs.py."""
+    built = quantized("qwen2_vl", scheme, "fp32")
+    monkeypatch.setenv("MMEXPORT_CPU_KERNELS", "0")
+    model = on_cpu(built, Target.CPU)
     prompts = [prompt_of(model, messages) for messages in conversations("qwen2_vl")[:3]]
     alone = [outputs_of(model, prompt, [5, 6])[1:] for prompt in prompts]
     for prompt in prompts:
@@ -242,12 +246,15 @@ def test_a_request_is_not_affected_by_its_neighbours(quantized, scheme):
     np.testing.assert_array_equal(np.swapaxes(steps, 0, 1), alone)
 
 
-def test_with_wider_blocks_an_answer_is_not_affected_by_the_prefix_cache(quantized, tmp_path):
+def test_with_wider_blocks_an_answer_is_not_affected_by_the_prefix_cache(
+    quantized, tmp_path, monkeypatch
+):
     options = BuildOptions(limits=LimitOptions(max_batch=1))
     built, _ = rebuild(
         quantized("qwen2_vl", "w8a8", "fp32").folder, tmp_path / "new", options, print
     )
     assert built.manifest.kernel_block(built.manifest.decoder, Scheme.W8A8) == 128
+    monkeypatch.setenv("MMEXPORT_CPU_KERNELS", "0")
     cold, warm = Pipeline(built.folder, prefix_cache=0), Pipeline(built.folder)
     others = warm.generate(ask("~" * 40), max_new_tokens=1).prompt_tokens - 40
     for length in (100, 101, 512, 513, 514, 531):  # odd and even, and around the end of a chunk

@@ -94,7 +94,7 @@ def test_the_logits_are_those_of_the_restored_weights(imported, written, name):
     for target in [CPU] if name in ROUNDING_INPUTS else EVERY:  # the CPU leaves FP4's inputs whole
         error = distance_from(exactly(built, target), *answer)
         assert error < RELATIVE_TOLERANCES[built.manifest.precision], target
-    fused = OrtBackend(CPU)
+    fused = OrtBackend(CPU, uses_kernels=False)
     fused.rounds_inputs = False
     error = distance_from(Executor(built, Placement.on(fused)), *answer)
     assert error < RELATIVE_TOLERANCES[built.manifest.precision]

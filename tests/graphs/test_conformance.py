@@ -7,6 +7,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from mmexport.runtime.backends.ort import OrtBackend
+from mmexport.runtime.backends.selection import Placement
+from mmexport.runtime.enums import Target
+from mmexport.runtime.executor.executor import Executor
 from mmexport.runtime.inputs.messages import read_messages
 from tests.helpers.coverage import has_engines, is_covered
 from tests.helpers.executions import CPU, EXECUTIONS, WITHOUT_STAND_INS
@@ -54,6 +58,13 @@ def check_against_source(model, checkpoint, family, execution):
             execution.assert_close(arrays[name], getattr(expected, name), expected.margins)
     if routed:
         execution.assert_close_but_for_ties(*map(np.concatenate, zip(*routed, strict=True)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_results_are_the_same_without_our_cpu_kernels(bundle, checkpoint, family):
+    model = Executor(bundle(family), Placement.on(OrtBackend(Target.CPU, uses_kernels=False)))
+    check_against_source(model, checkpoint, family, CPU)
 
 
 @pytest.fixture(scope="class")

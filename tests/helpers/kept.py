@@ -27,7 +27,7 @@ def key_of(patterns, libraries):
     digest = sha256(" ".join(map(version, libraries)).encode())
     for found in (path for pattern in patterns for path in sorted(ROOT.glob(pattern))):
         for path in sorted(found.rglob("*")) if found.is_dir() else [found]:
-            if path.suffix in (".py", ".c"):
+            if path.suffix in (".py", ".c", ".h"):
                 digest.update(path.read_bytes())
     return digest.hexdigest()[:12]
 

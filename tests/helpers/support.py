@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -27,6 +28,9 @@ PHOTOS = Path(skimage.data_dir)
 seeded = settings(derandomize=True, deadline=None, database=None)
 CAT, ROCKET = PHOTOS / "chelsea.png", PHOTOS / "rocket.jpg"
 NO_SHARED = "the recorded reference cases are not in ../shared/reference"
+needs_kernels = pytest.mark.skipif(
+    (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="no CPU kernels of our own"
+)
 
 
 def required(folder, reason):

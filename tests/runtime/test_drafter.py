@@ -22,7 +22,7 @@ from tests.helpers.drafters import ANSWER_TOKENS, PENALTY, QUESTIONS
 from tests.helpers.executions import CPU
 from tests.helpers.families import short_answers
 from tests.helpers.running import prompt_of
-from tests.helpers.support import ask
+from tests.helpers.support import ask, copy_of
 
 pytestmark = pytest.mark.slow
 
@@ -84,6 +84,7 @@ def test_a_trained_head_drafts_what_n_grams_cannot(
 
 def test_a_drafter_that_misses_is_seldom_run_and_0_does_not_load_it(bundle, monkeypatch):
     folder, runs, guesses = bundle("glm_ocr_mtp", "fp32", ON_CPU).folder, [], DrafterRunner.guesses
+    monkeypatch.setenv("MMEXPORT_CPU_KERNELS", "0")  # the count below is for these passes' costs
     monkeypatch.setattr(DrafterRunner, "guesses", lambda *a: runs.append(1) or guesses(*a))
     settings = {"max_new_tokens": 300, "ignore_eos": True, "temperature": 5, "seed": 1}
     result = Pipeline(folder).generate(ask("Unseen."), **settings)
@@ -112,3 +113,11 @@ def test_a_tower_alone_has_no_drafter(bundle, tmp_path):
     built, _ = rebuild(folder, tmp_path / "tower", BuildOptions(only_tower=True), print)
     assert built.manifest.components == (built.manifest.tower,)
     assert not list(built.folder.glob("drafter*"))
+
+
+def test_a_drafter_passes_its_probe_on_a_machine_that_did_not_build_it(
+    bundle, checkpoint, tmp_path
+):
+    folder = copy_of(bundle("qwen3_5_mtp", "fp32", ON_CPU).folder, tmp_path)
+    result = Pipeline(folder).generate(QUESTIONS[0], **SETTINGS)
+    assert result.token_ids == drafters.answer(checkpoint("qwen3_5_mtp"), QUESTIONS[0])

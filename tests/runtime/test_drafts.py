@@ -16,7 +16,7 @@ from mmexport.runtime.sampling.drafts import Drafts
 from tests.helpers import source_model
 from tests.helpers.executions import CPU
 from tests.helpers.running import prompt_of
-from tests.helpers.support import CAT, ask, photo
+from tests.helpers.support import CAT, ask, needs_kernels, photo
 from tests.test_released import RELEASED
 
 QUESTIONS = [ask("abcabcabc"), ask("Describe the picture.", photo(CAT, (60, 60))), ask("Say.")]
@@ -152,6 +152,7 @@ def test_an_older_onnx_runtime_drafts_only_for_a_sequence_that_is_alone(
     bundle, passes, monkeypatch
 ):
     monkeypatch.setattr(onnxruntime, "__version__", "1.26.0")
+    monkeypatch.setenv("MMEXPORT_CPU_KERNELS", "0")  # ours draft for a batch on any version
     pipeline, settings = Pipeline(bundle("qwen2_vl").folder), GREEDY | {"logit_bias": {65: 100}}
     assert pipeline.generate(QUESTIONS[0], **settings).accepted_tokens
     assert [each.token_ids for each in together(pipeline, settings)] == [[65] * 80] * 3
@@ -169,7 +170,20 @@ def test_a_verify_pass_is_captured_and_then_replayed(bundle, stand_in_gpu):
 
 
 @pytest.mark.slow
-def test_the_cpus_quantised_kernels_draft_only_when_asked_to(quantized):
+@needs_kernels
+@pytest.mark.parametrize("scheme", ["int8", "w8a8", "int4"])
+def test_a_quantised_decoder_drafts_by_default_and_changes_no_score(quantized, scheme):
+    folder, settings = quantized("qwen2_vl", scheme, "fp32").folder, {"logit_bias": {65: 100}}
+    plain, drafted = (
+        Pipeline(folder, **options).generate(ask("Go."), **GREEDY, **settings, logprobs=5)
+        for options in ({"draft_tokens": 0}, {})
+    )
+    assert (drafted.logprobs, drafted.accepted_tokens > 0) == (plain.logprobs, True)
+
+
+@pytest.mark.slow
+def test_onnx_runtimes_quantised_kernels_draft_only_when_asked_to(quantized, monkeypatch):
+    monkeypatch.setenv("MMEXPORT_CPU_KERNELS", "0")
     folder, settings = quantized("qwen2_vl", "int8", "fp32").folder, {"logit_bias": {65: 100}}
     assert not Pipeline(folder).generate(ask("Go."), **GREEDY, **settings).drafted_tokens
     assert (

@@ -106,7 +106,7 @@ def test_embeddings_that_do_not_fit_are_refused(bundle, change, message):
 
 @pytest.mark.parametrize("component", ["tower", "decoder"])
 def test_embeddings_are_refused_by_another_tower_and_taken_by_another_decoder(
-    bundle, tmp_path, component
+    bundle, tmp_path, component, unprobed
 ):
     folder, file = bundle("qwen2_vl").folder, tmp_path / "cat.safetensors"
     arrays = pipeline_of(bundle, "qwen2_vl").encode(ask("", CAT))

@@ -179,7 +179,7 @@ def test_tritons_media_inputs_join_the_question_before_a_begun_answer():
     assert [len(turn.media) for turn in protocol._conversation(inputs)] == [1, 0]
 
 
-def test_non_finite_tower_rows_raise(bundle, tmp_path):
+def test_non_finite_tower_rows_raise(bundle, tmp_path, unprobed):
     folder = copy_of(bundle("qwen2_vl").folder, tmp_path)
     overwrite_weight(folder, "tower", "blocks.1.mlp.fc2.bias", lambda values: values + np.inf)
     with pytest.raises(MMExportError, match="the tower produced NaN"):

@@ -1,22 +1,25 @@
 """What every target's passes share: finding and replacing nodes, and a top-k for GPUs."""
 
 import math
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from mmexport.runtime.bundle.contract import CACHE_ROWS
+from mmexport.runtime.bundle.contract import CACHE_ROWS, KERNELS
 
 OWN_DOMAIN = "mmexport"
+LAYER = re.compile(r"layers\.(\d+)/")  # how the names of a layer's nodes begin
 FLOAT = ir.DataType.FLOAT
 TENSOR_SCATTER_OPSET, TENSOR_SCATTER_IR_VERSION = 24, 12
 TOP_K_GROUP = 128  # scores in each group of the two-step top-k
 
 
 def nodes_of(model: ir.Model, op_type: str) -> list[ir.Node]:
-    return [node for node in model.graph if node.op_type == op_type]
+    """The nodes of this type, but for those that already call our CPU kernels."""
+    return [node for node in model.graph if node.op_type == op_type and node.domain != KERNELS]
 
 
 def inputs_of(node: ir.Node) -> list[ir.Value]:

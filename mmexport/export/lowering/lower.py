@@ -1,29 +1,34 @@
 """Cuts a stage out of a portable graph, and rewrites it for one target."""
 
-import re
-
 import onnx_ir as ir
 from onnx_ir.passes import common
 
 from mmexport.export.lowering.cpu import lower_for_cpu
 from mmexport.export.lowering.cuda import attend_to_window, lower_for_cuda
-from mmexport.export.lowering.editing import OWN_DOMAIN, Editor, nodes_of
+from mmexport.export.lowering.editing import LAYER, OWN_DOMAIN, Editor, nodes_of
+from mmexport.export.lowering.kernels import use_kernels
 from mmexport.export.lowering.tensorrt import lower_for_tensorrt
 from mmexport.runtime.bundle.components import Component, Port
 from mmexport.runtime.enums import Lowering, Precision, Target
 
-_LAYER = re.compile(r"layers\.(\d+)/")
 _LAST_ROWS, _QUERY_LENGTHS = 5, 16  # GroupQueryAttention's seqlens_k and query_seqlens
 
 
 def lower(
-    model: ir.Model, component: Component, target: Target, lowering: Lowering, precision: Precision
+    model: ir.Model,
+    component: Component,
+    target: Target,
+    lowering: Lowering,
+    precision: Precision,
+    with_kernels: bool = False,
 ) -> None:
     if target == Target.CPU:
         if component.dimensions.head_dim % 8:  # which GroupQueryAttention refuses
             attend_to_window(
                 model, ir.DataType.FLOAT16 if precision == Precision.FP16 else ir.DataType.FLOAT
             )
+        if with_kernels:
+            use_kernels(model, component)
         lower_for_cpu(model, component, precision)
     elif target == Target.CUDA:
         lower_for_cuda(model, component, precision)
@@ -66,7 +71,7 @@ def stage_graph(model: ir.Model, layers: range) -> ir.Model:
     """The subgraph of `layers`. Other steps join the layer before them, or else the first."""
     graph, layer, nodes = model.graph, 0, []
     for node in graph:
-        if match := _LAYER.match(str(node.name)):
+        if match := LAYER.match(str(node.name)):
             layer = int(match[1])
         if layer in layers:
             nodes.append(node)

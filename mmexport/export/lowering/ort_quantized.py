@@ -14,8 +14,7 @@ from mmexport.runtime.bundle.contract import BLOCK
 from mmexport.runtime.errors import MMExportError
 from mmexport.runtime.utils import Array
 
-FLOAT, INT8, UINT8 = ir.DataType.FLOAT, ir.DataType.INT8, ir.DataType.UINT8
-INT4, INT8, UINT8 = ir.DataType.INT4, ir.DataType.INT8, ir.DataType.UINT8
+FLOAT, INT4, INT8, UINT8 = ir.DataType.FLOAT, ir.DataType.INT4, ir.DataType.INT8, ir.DataType.UINT8
 _SMALL_MATRIX = 1 << 21
 _INTEGER_MATMUL = "com.microsoft::MatMulIntegerToFloat"
 _QUANTIZE = "com.microsoft::QuantizeLinear"  # ONNX Runtime 1.23 lacks opset 23's version
@@ -65,13 +64,20 @@ def drop_input_rounding(model: ir.Model, below: float) -> None:
     """Make w8a8 matmuls with fewer than `below` weights weight-only."""
     for node in nodes_of(model, "MatMul"):
         if (stored := _with_rounded_input(node)) and stored.values.size < below:
-            x, weight = inputs_of(node)
-            for _ in ("DequantizeLinear", "QuantizeLinear", "Div"):
-                x = inputs_of(producer_of(x))[0]
             (by_peaks,) = node.successors()
             edit = Editor(by_peaks)
-            edit.replace([edit("MatMul", x, weight)])
+            edit.replace([edit("MatMul", unrounded_input(node), node.inputs[1])])
             model.graph.remove(node, safe=True)
+
+
+def unrounded_input(matmul: ir.Node) -> ir.Value | None:
+    """A w8a8 matmul's input from before it is divided by its peaks, or None for another matmul."""
+    if not _with_rounded_input(matmul):
+        return None
+    x = inputs_of(matmul)[0]
+    for _ in ("DequantizeLinear", "QuantizeLinear", "Div"):
+        x = inputs_of(producer_of(x))[0]
+    return x
 
 
 def _with_rounded_input(matmul: ir.Node) -> StoredQuantized | None:

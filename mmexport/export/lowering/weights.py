@@ -78,6 +78,14 @@ def array_of(tensor: ir.TensorProtocol, rows: range | None = None) -> Array:
     return raw.view(tensor.dtype.numpy()).reshape(len(rows), *shape)
 
 
+def split_sizes(node: ir.Node) -> list[int]:
+    """The parts that a node splits [batch, tokens, width] into by width, if it does."""
+    if node.op_type != "Split" or node.attributes.get_int("axis") not in (-1, 2):
+        return []
+    sizes = inputs_of(node)[-1].const_value
+    return [] if sizes is None else [*map(int, array_of(sizes))]
+
+
 def seen_as(
     edit: Editor, tensor: ir.TensorProtocol, dtype: ir.DataType, shape: Sequence[int]
 ) -> ir.Value:
@@ -116,6 +124,13 @@ def write_derived(model: ir.Model, path: Path) -> bool:
         name, shape = str(value.name), lazy.shape.numpy()
         value.const_value = append_tensor(path, name, lazy.dtype, shape, [lazy.tobytes()])
     return True
+
+
+def share_derived(model: ir.Model, written: ir.Model) -> None:
+    """Point `derived` initializers at those of the same name, which another graph has written."""
+    for name, value in model.graph.initializers.items():
+        if isinstance(value.const_value, ir.LazyTensor):
+            value.const_value = written.graph.initializers[name].const_value
 
 
 def halves_of(values: Array) -> list[Array]:

@@ -47,7 +47,7 @@ class CpuCheckBackend(OrtBackend):
     """Runs a graph's own nodes on the CPU, with bf16 and FP4 as fp32, and a large one in parts."""
 
     def __init__(self, target: Target) -> None:
-        super().__init__(target)
+        super().__init__(target, uses_kernels=False)
         self.rounds_inputs = False
         self.identity += " without optimisations"
 

@@ -225,9 +225,26 @@ class Backend(ABC):
         """Whether one run can add several tokens to each of several sequences."""
         return True
 
+    def is_batch_invariant(self, component: Component) -> bool:
+        """Whether a token's results have the same bits, whatever other tokens share its run."""
+        return False
+
+    def identity_for(self, component: Component) -> str:
+        return self.identity
+
     def dtype_of(self, port: Port) -> np.dtype[Any]:
         """A port's dtype in memory. The reference backends compute 16-bit graphs in fp32."""
         return np.dtype(port.dtype)
+
+
+def magnifies_differences(component: Component, backend: Backend) -> bool:
+    """Whether the other tokens in a run could change a token's answer.
+
+    Most kernels differ in the last bit with the number of rows. One that then rounds its inputs to
+    8 bits magnifies that.
+    """
+    is_rounded = backend.rounds_inputs and component.export.quantization is not None
+    return is_rounded and not backend.is_batch_invariant(component)
 
 
 @dataclass(frozen=True)

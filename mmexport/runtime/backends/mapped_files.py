@@ -41,6 +41,14 @@ def copying_mappings(paths: Sequence[Path]) -> Iterator[None]:
             ) from error
 
 
+def file_in_memory(name: str) -> int:
+    """The descriptor of a new, empty file. Conda's Python is built without os.memfd_create."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
+
+
 def _mappings_of(paths: Sequence[Path]) -> set[range]:
     names = {os.fsencode(path).replace(b"\n", rb"\012") for path in paths}
     found = set()
@@ -54,15 +62,11 @@ def _mappings_of(paths: Sequence[Path]) -> set[range]:
 def _replace_with_copy(addresses: range) -> None:
     """Copy the pages to a file in memory, and map that at the same addresses."""
     # Writing to each page would not do: truncating a file drops its private copies too.
-    libc = ctypes.CDLL(None, use_errno=True)
-    map_at = libc.mmap
+    map_at = ctypes.CDLL(None, use_errno=True).mmap
     map_at.restype = ctypes.c_size_t
     map_at.argtypes = *[ctypes.c_size_t] * 2, *[ctypes.c_int] * 3, ctypes.c_long
     access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
-    # Conda's Python is built without os.memfd_create.
-    if (descriptor := libc.memfd_create(b"weights", _MFD_CLOEXEC)) < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    with os.fdopen(descriptor, "wb") as copy:
+    with os.fdopen(file_in_memory("weights"), "wb") as copy:
         for start in addresses[::_PIECE]:  # in pieces, so that little is in memory twice
             size = min(_PIECE, addresses.stop - start)
             copy.write((ctypes.c_char * size).from_address(start))

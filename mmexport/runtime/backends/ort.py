@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from mmexport.runtime.backends.base import (
     Tensor,
     Work,
 )
+from mmexport.runtime.backends.cpu_kernels import Kernels, find_kernels
 from mmexport.runtime.backends.cuda_memory import CudaMemory, capture_or_run
 from mmexport.runtime.backends.mapped_files import copying_mappings
 from mmexport.runtime.bundle.components import Component, Port, Stage, largest_sizes
@@ -219,8 +221,9 @@ class OrtSession(Session):
 class OrtBackend(Backend):
     """Runs the graphs lowered for `target`, wherever `memory` is."""
 
-    def __init__(self, target: Target, memory: Memory = HOST) -> None:
+    def __init__(self, target: Target, memory: Memory = HOST, uses_kernels: bool = True) -> None:
         self.target = target
+        self._uses_kernels = uses_kernels
         self.memory = memory
         self.rounds_inputs = target == Target.CPU
         self.identity = f"onnxruntime {ort.__version__}"
@@ -236,35 +239,62 @@ class OrtBackend(Backend):
             self._cuda.check(bundle, component, stage)
         else:
             compatibility.check_cpu_version(stage, ort.__version__)
-        graph = bundle.file(self.graph_of(stage))
+        graph, kernels = bundle.file(self.graph_of(stage)), self.kernels_for(stage)
         weights = list(filter(None, (component.weights, stage.own_weights)))
         paths = list(map(bundle.whole_file, weights))
         for path in paths:
             _check_is_beside(path, graph)
+        reading = kernels.reading(paths[0]) if kernels else nullcontext()
         with ThreadPoolExecutor(1) as thread:  # hashing a new copy takes as long as loading it
             hashed = thread.map(bundle.file, weights)
             try:
-                with copying_mappings(paths):
-                    session = self.open_session(bundle, component, graph, str(graph))
+                with copying_mappings(paths), reading:
+                    session = self.open_session(bundle, component, graph, str(graph), kernels)
             finally:
                 list(hashed)
         return OrtSession(session, self.memory, stage, self._cuda)
 
+    def kernels_for(self, stage: Stage) -> Kernels | None:
+        """Our own CPU kernels, if the stage has a graph for them and they can run here."""
+        found = self._kernels if self._uses_kernels and stage.kernel_graph else None
+        return found if isinstance(found, Kernels) else None
+
+    @cached_property
+    def _kernels(self) -> Kernels | str:
+        return find_kernels()
+
+    def identity_for(self, component: Component) -> str:
+        kernels = self.kernels_for(self.stages_of(component)[0])
+        return f"{self.identity} with kernels {kernels.digest}" if kernels else self.identity
+
+    def is_batch_invariant(self, component: Component) -> bool:
+        return all(s.is_batch_invariant and self.kernels_for(s) for s in self.stages_of(component))
+
     def verifies_batches(self, stage: Stage) -> bool:
-        return not stage.batch_graph or version_numbers(ort.__version__) >= _FIRST_FOR_BATCH_GRAPHS
+        is_recent = version_numbers(ort.__version__) >= _FIRST_FOR_BATCH_GRAPHS
+        return is_recent or not stage.batch_graph or self.kernels_for(stage) is not None
 
     def graph_of(self, stage: Stage) -> str:
+        if stage.kernel_graph and self.kernels_for(stage):
+            return stage.kernel_graph
         return (self.verifies_batches(stage) and stage.batch_graph) or stage.graph
 
     def capture(self, work: Work) -> Work:
         return self._cuda.capture(work) if self._cuda else work
 
     def open_session(
-        self, bundle: Bundle, component: Component, graph: Path, model: str | bytes
+        self,
+        bundle: Bundle,
+        component: Component,
+        graph: Path,
+        model: str | bytes,
+        kernels: Kernels | None = None,
     ) -> Any:
         options = self.session_options(bundle, component)
         settings = self._cuda.session_settings() if self._cuda else _CPU_SETTINGS
         try:
+            if kernels:
+                options.register_custom_ops_library(kernels.path)
             with _on_device(self.memory):
                 session = ort.InferenceSession(model, options, **settings)
         except Exception as error:

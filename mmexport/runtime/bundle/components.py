@@ -170,6 +170,10 @@ class Stage(Ported):
     graph: FileName
     # The same graph for a newer ONNX Runtime, which takes several tokens of several sequences.
     batch_graph: FileName | None = added_later(None)
+    # The same graph for our own CPU kernels, where they can run.
+    kernel_graph: FileName | None = added_later(None)
+    # Whether that graph gives a token the same bits, whatever other tokens share its run.
+    is_batch_invariant: bool = added_later(False)
     own_weights: FileName | None = None  # weights that this target needs in another encoding
     lowering: Lowering = Lowering.NATIVE
     engine: Engine | None = None
@@ -184,7 +188,8 @@ class Stage(Ported):
     def files(self) -> list[str]:
         """The stage's graphs, followed by its own weights and its engine if it has them."""
         engine = self.engine.file if self.engine else None
-        return [*filter(None, (self.graph, self.batch_graph, self.own_weights, engine))]
+        graphs = self.graph, self.batch_graph, self.kernel_graph
+        return [*filter(None, (*graphs, self.own_weights, engine))]
 
 
 class Dimensions(Record):

@@ -32,6 +32,7 @@ ROUTING_MARGIN = "routing_margin"
 # In the input `merge_index`: a text token, and the first learned query. Later queries count down.
 TEXT_ROW, FIRST_QUERY_ROW = -1, -2
 
+KERNELS = "mmexport.cpu"  # the ONNX domain of the operators that our CPU kernels run
 BLOCK = 64  # input channels that share a 4-bit scale: the fewest that TensorRT 10 documents
 
 

@@ -39,7 +39,6 @@ from mmexport.runtime.options import UNCACHED, LoadOptions
 from mmexport.runtime.result import Answer
 from mmexport.runtime.runners.component import ComponentRunner
 from mmexport.runtime.runners.decoder import DecoderRunner
-from mmexport.runtime.runners.kv_cache import KVCache
 from mmexport.runtime.runners.prefill import StateRunner
 from mmexport.runtime.runners.probe import require_probe
 from mmexport.runtime.runners.tower import TowerRunner
@@ -137,7 +136,7 @@ class Executor:
             )
         decoder = DecoderRunner(self.manifest, first, next(iter(others), None), drafter)
         for runner in filter(None, (*runners, drafter) if self._probes else ()):
-            _probe_on_gpu(runner, self._bundle, decoder.cache)
+            require_probe(runner, self._bundle, decoder.cache)
         return decoder
 
     @cached_property
@@ -145,7 +144,7 @@ class Executor:
         runner = ComponentRunner(self._bundle, self.manifest.decoder, self._backends)
         states = StateRunner(runner, self.manifest)
         if self._probes:
-            _probe_on_gpu(runner, self._bundle, states.cache)
+            require_probe(runner, self._bundle, states.cache)
         return states
 
     @cached_property
@@ -333,16 +332,10 @@ class Executor:
                 self.loop.post(self._step)
 
 
-def _probe_on_gpu(runner: ComponentRunner, bundle: Bundle, cache: KVCache | None = None) -> None:
-    """Replays a component's probe on a GPU: the build checked the CPU, but maybe not this GPU."""
-    if runner.last_memory is not HOST:
-        require_probe(runner, bundle, cache)
-
-
 def _load_tower(
     bundle: Bundle, backends: Sequence[Backend], probes: bool, adapters: Adapters
 ) -> ComponentRunner:
     runner = ComponentRunner(bundle, bundle.manifest.tower, backends, adapters)
     if probes:
-        _probe_on_gpu(runner, bundle)
+        require_probe(runner, bundle)
     return runner

@@ -36,8 +36,9 @@ class Scheduler:
         self._decoder, self._prefixes, self._max_batch = decoder, prefixes, max_batch
         self._speculator = Speculator(decoder, draft_tokens)
         self.reuses_prefixes = prefixes.is_on
-        # Decode's KV values differ from prefill's in the last bit, which quantisation magnifies.
-        is_exact = decoder.runner.component.scheme == Scheme.NONE
+        # Decode's KV values can differ from prefill's in the last bit. Quantisation magnifies that.
+        component, backend = decoder.runner.component, decoder.runner.stages[0].backend
+        is_exact = component.scheme == Scheme.NONE or backend.is_batch_invariant(component)
         self._keeps_answers = prefixes.is_on and is_exact and not prefixes.needs_states
         self._waiting: dict[Request, list[bytes]] = {}  # with the prefix blocks held for each
         self._prefill: _Prefill | None = None

@@ -10,7 +10,7 @@ from operator import mul
 from statistics import fmean
 from typing import NamedTuple
 
-from mmexport.runtime.backends.base import HOST, Backend
+from mmexport.runtime.backends.base import HOST, Backend, magnifies_differences
 from mmexport.runtime.bundle.contract import ROUTING_MARGIN
 from mmexport.runtime.bundle.manifest import Manifest
 from mmexport.runtime.enums import Scheme
@@ -36,9 +36,7 @@ def draft_tokens_for(manifest: Manifest, backends: Sequence[Backend], wanted: in
         )
     if wanted is not None:
         return wanted
-    # Attention over several tokens differs from one token's in the last bit. A kernel that then
-    # rounds its inputs to 8 bits magnifies that, until the answer is another.
-    return 0 if backends[0].rounds_inputs and manifest.decoder.scheme != Scheme.NONE else most
+    return 0 if magnifies_differences(manifest.decoder, backends[0]) else most
 
 
 class PassCost(NamedTuple):
@@ -55,7 +53,9 @@ def pass_cost(decoder: DecoderRunner) -> PassCost:
     """The CPU's figures are from `benchmarks.drafting`. A GPU's are estimates."""
     component, loaded = decoder.runner.component, decoder.runner.stages[0]
     is_quantized = component.scheme != Scheme.NONE
-    if loaded.backend.memory is HOST:
+    if loaded.backend.is_batch_invariant(component):  # our own CPU kernels
+        cost = PassCost(0.03, 0.07 if is_quantized else 0.04)
+    elif loaded.backend.memory is HOST:
         # A float decoder's start is 0.15. The margin keeps free text from taking long shots.
         cost = PassCost(0.05, 0.12) if is_quantized else PassCost(0.25, 0.07)
     else:  # ONNX Runtime's kernels for quantised weights are made for one token

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmexport.runtime.backends.base import HOST, Tensor, Work
+from mmexport.runtime.backends.base import HOST, Tensor, Work, magnifies_differences
 from mmexport.runtime.bundle.contract import DECODE, HIDDEN_STATES, PREFILL, VERIFY
 from mmexport.runtime.bundle.manifest import Manifest
 from mmexport.runtime.bundle.preprocessing import RotaryAngles
@@ -80,10 +80,10 @@ class DecoderRunner:
         self._slots: list[_Slot] = []
         self._max_batch = manifest.limits.max_batch
         self._unfinished: dict[int, int] = {}  # tokens so far, by slot that is being prefilled
-        # The CPU's 4-bit kernel takes tokens in pairs, and sums an odd one differently. Rounded
-        # inputs magnify that, so batches are even, or an answer would depend on its company.
-        is_4_bit = runner.stages[0].backend.rounds_inputs and runner.component.scheme == Scheme.INT4
-        self._batch_multiple = 2 if is_4_bit and self._max_batch > 1 else 1
+        # ONNX Runtime's 4-bit kernel takes tokens in pairs, and sums an odd one differently.
+        is_4_bit = runner.component.scheme == Scheme.INT4 and self._max_batch > 1
+        is_touchy = magnifies_differences(runner.component, runner.stages[0].backend)
+        self._batch_multiple = 2 if is_4_bit and is_touchy else 1
         slots = self._padded(self._max_batch)
         self.cache = runner.new_cache(slots, drafter)
         penalties = runner.ports["penalties"].shape_at({"batch": slots})

@@ -255,6 +255,9 @@ def output_errors(outputs: dict[str, Array], expected: dict[str, Array]) -> dict
 
 
 def require_probe(runner: ComponentRunner, bundle: Bundle, cache: KVCache | None = None) -> None:
+    """Replay a probe, unless the build is sure to have checked the kernels that run here."""
+    if (is_on_cpu := runner.last_memory is HOST) and not runner.stages[0].stage.kernel_graph:
+        return
     subject = f"{runner.component.name} probe"
     backends = [loaded.backend for loaded in runner.stages]
     check = cached_check(
@@ -266,7 +269,8 @@ def require_probe(runner: ComponentRunner, bundle: Bundle, cache: KVCache | None
     )
     if check.failed:
         raise MMExportError(
-            f"this bundle gives wrong results on this GPU, so it will not answer: {check}"
+            f"this bundle gives wrong results on this {'CPU' if is_on_cpu else 'GPU'}, so it will "
+            f"not answer: {check}"
         )
 
 
@@ -284,7 +288,7 @@ def cached_check(
     memo = DiskCacheEntry(
         "proofs",
         __version__,
-        [backend.identity for backend in backends],
+        [backend.identity_for(component) for backend in backends],
         (component.profiles, component.export, stages),
         [hashlib.sha256(bundle.file(name).read_bytes()).digest() for name in small],
         # Engines hold their own weights, so a device may have dropped that file.

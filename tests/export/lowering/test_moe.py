@@ -66,7 +66,7 @@ def test_an_expert_that_is_not_chosen_cannot_spoil_a_row(folder, target):
     )
 
 
-def test_non_finite_states_raise(folder):
+def test_non_finite_states_raise(folder, unprobed):
     overwrite_weight(folder, "decoder", "query_tokens", lambda values: values * np.nan)
     with pytest.raises(MMExportError, match="the decoder produced NaN"):
         Pipeline(folder, target="cpu").encode(ask("Say."))
