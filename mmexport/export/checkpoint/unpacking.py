@@ -19,6 +19,7 @@ from mmexport.export.checkpoint.shards import PRECISIONS, StoredTensor
 from mmexport.runtime.bundle.components import FP4_BLOCK
 from mmexport.runtime.bundle.contract import BLOCK
 from mmexport.runtime.errors import MMExportError
+from mmexport.runtime.utils import round_up
 
 _BLOCKS = (128, 64, 32, 16)  # those that ONNX Runtime and TensorRT-RTX have kernels for
 _FP4_LEVELS = torch.tensor([sign * n for sign in (1, -1) for n in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
@@ -71,7 +72,7 @@ class PackedMatrix:
         if (order := self._order()) is not None:
             values = values.view(torch.int8)[order].view(values.dtype)
         if self.block:
-            rows = inputs + -inputs % max(self.block, BLOCK)
+            rows = round_up(inputs, max(self.block, BLOCK))
             padded = functional.pad(values.view(torch.int8), (0, 0, 0, rows - inputs))
             groups = (torch.arange(0, rows, self.block) // self._shared[1]).clamp(
                 max=len(scales) - 1

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from mmexport.export.lowering.editing import Editor, inputs_of, nodes_of
 from mmexport.export.lowering.ort_quantized import unsigned, zero_padded
 from mmexport.export.lowering.weights import StoredQuantized, array_of, derived
-from mmexport.runtime.utils import Array
+from mmexport.runtime.utils import Array, round_up
 
 FLOAT = ir.DataType.FLOAT
 _TILE = 64  # QMoE's widths must be multiples of this
@@ -107,7 +107,7 @@ def _quantized(
 ) -> ir.Value:
     gate_up, down = stacks
     _, inner, width = down.shape
-    inner, spare = inner + -inner % _TILE, -width % _TILE
+    inner, spare = round_up(inner, _TILE), -width % _TILE
     mixed = edit(
         "com.microsoft::QMoE",
         edit.padded(x, spare),

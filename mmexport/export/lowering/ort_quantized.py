@@ -12,7 +12,7 @@ from mmexport.export.lowering.weights import StoredQuantized, array_of, derived,
 from mmexport.runtime.backends.compatibility import DIRECT_BATCH
 from mmexport.runtime.bundle.contract import BLOCK
 from mmexport.runtime.errors import MMExportError
-from mmexport.runtime.utils import Array
+from mmexport.runtime.utils import Array, round_up
 
 FLOAT, INT4, INT8, UINT8 = ir.DataType.FLOAT, ir.DataType.INT4, ir.DataType.INT8, ir.DataType.UINT8
 _SMALL_MATRIX = 1 << 21
@@ -149,7 +149,7 @@ def pack_matmuls(model: ir.Model, decode_batch: int) -> None:
         y = edit(
             "com.microsoft::MatMulNBits",
             edit.padded(x, spare),
-            *_packed(edit, stored, is_table, outputs + odd, inputs + -inputs % BLOCK, block),
+            *_packed(edit, stored, is_table, outputs + odd, round_up(inputs, BLOCK), block),
             K=inputs + spare,
             N=outputs + odd,
             bits=stored.values.dtype.bitwidth,

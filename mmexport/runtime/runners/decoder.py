@@ -203,7 +203,7 @@ class DecoderRunner:
         return width if room >= width else 1 if self._pads else room
 
     def padded_width(self, width: int, most: int) -> int:
-        return min(width + -width % WIDTH_MULTIPLE, most) if self._pads and width > 1 else width
+        return min(round_up(width, WIDTH_MULTIPLE), most) if self._pads and width > 1 else width
 
     def verify(self, runs: Sequence[Sequence[int]], width: int) -> list[list[Prediction]]:
         """Score each slot's newest token and the drafts after it, in one pass. Then call `keep`.

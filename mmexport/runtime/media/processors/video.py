@@ -24,7 +24,7 @@ from mmexport.runtime.media.processors.image_ops import Size, resize
 from mmexport.runtime.media.processors.patches import PatchProcessor, patch_inputs, token_grid
 from mmexport.runtime.media.processors.tiles import scaled, tile_inputs
 from mmexport.runtime.media.processors.video_layout import STEP_TEXT_TOKENS
-from mmexport.runtime.utils import Array
+from mmexport.runtime.utils import Array, round_up
 
 # To fit the context, a step shrinks to this many tokens. Beyond that, fewer frames are taken.
 LEGIBLE_TOKENS = 128
@@ -135,7 +135,7 @@ def _step_grid(spec: VideoSpec, patches: Patches, size: Size, frames: int) -> tu
     """A step's token rows and columns, within the limits on a frame and those on the clip."""
     if (clip := spec.clip) is None:
         return token_grid(patches, *size)
-    most, padded = clip.max_pixels, frames + -frames % patches.frames_per_patch
+    most, padded = clip.max_pixels, round_up(frames, patches.frames_per_patch)
     if clip.frame_pixels:
         most = frames * max(min(clip.frame_pixels, most // frames), int(clip.min_pixels * 1.05))
     limits = {
